@@ -1,0 +1,1 @@
+"""The batch job: merge, export and delete what is covered."""

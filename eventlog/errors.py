@@ -1,0 +1,41 @@
+"""Every error that eventlog raises on purpose."""
+
+
+class EventLogError(Exception):
+    """The root of the tree. Its message names the cause."""
+
+
+class ConflictError(EventLogError):
+    """Another writer got there first. Nothing was written."""
+
+
+class ThreadDeletedError(ConflictError):
+    """The thread was deleted after this handle first used it."""
+
+
+class OutcomeUnknownError(EventLogError):
+    """The store never answered, so the write may or may not be committed."""
+
+
+class CorruptionError(EventLogError):
+    """A stored object is damaged or missing. The message names it."""
+
+
+class PrunedError(EventLogError):
+    """That part of the history is no longer kept."""
+
+
+class InvalidInputError(EventLogError, ValueError):
+    """An argument or a value cannot be used. Nothing was written."""
+
+
+class FormatError(EventLogError):
+    """The data was written in a format that this release does not know."""
+
+
+class StoreError(EventLogError):
+    """The store refused a request: no such bucket, no permission, no space."""
+
+
+class StoreUnavailableError(StoreError):
+    """The store did not answer, even after retries. Trying later may work."""

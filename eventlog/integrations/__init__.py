@@ -1,0 +1,1 @@
+"""One module per framework. Each needs its own extra."""

@@ -1,0 +1,1 @@
+"""Threads: events and records in segments, packs and snapshots."""

@@ -1,0 +1,78 @@
+"""The five operations that the log needs from a bucket or a folder."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """One listed object. Without `details`, a store may leave size and time at 0."""
+
+    key: str
+    size_bytes: int = 0
+    modified_s: float = 0.0
+
+
+class Page(NamedTuple):
+    """Entries in key order, and the store's own clock, never later than when it listed them."""
+
+    entries: list[Entry]
+    more: bool
+    time_s: float
+
+
+class Store(ABC):
+    """Immutable bytes at `/`-separated ASCII keys, relative to one root.
+
+    A refusal (no bucket, no permission, no space) is a `StoreError`. No answer after retries is a
+    `StoreUnavailableError`. Stores are thread-safe and keep working after `os.fork`.
+    """
+
+    url: str
+    """The root, as `s3://bucket/prefix`, an absolute path or `memory://name`."""
+
+    grace_s: float
+    """How long a cover must have existed before what it replaces may be deleted.
+
+    It is 0 only where a listing never overlaps a deletion.
+    """
+
+    remote: bool
+    """Whether requests wait on a network, so that sending them in parallel pays."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Store `data` durably unless `key` exists. False means that it exists.
+
+        A retry can meet its own first attempt, so False does not prove that someone else wrote it.
+        Raises `OutcomeUnknownError` whenever an attempt may have landed, or may still land.
+        Any other error means that nothing was written.
+        """
+
+    @abstractmethod
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """The object's bytes `[start:stop]`, or None if there is no such object."""
+
+    @abstractmethod
+    def list(self, prefix: str, *, after: str = "", limit: int = 1000, details: bool = False) -> Page:
+        """Up to `limit` keys at any depth under `prefix` (empty, or ending in `/`) that sort after `after`."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove these objects. A missing one is no error."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """An estimate of the store's clock in Unix seconds, from its latest replies. Sends no request."""
+
+    def scan(self, prefix: str, *, details: bool = False) -> Iterator[Entry]:
+        """Every key under `prefix`, a page at a time."""
+        after = ""
+        while True:
+            page = self.list(prefix, after=after, details=details)
+            yield from page.entries
+            if not page.more:
+                return
+            after = page.entries[-1].key

@@ -1,0 +1,1 @@
+"""The audit table and the SQL views over it."""
