@@ -1,0 +1,62 @@
+"""Stores to test against. Each xdist worker starts its own servers, and only when a test asks for them."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.environment import go_offline
+from tests.support.services import new_bucket, require_service, run_minio, run_moto
+
+# At import, because frameworks read their telemetry settings while the tests are being collected.
+go_offline()
+
+settings.register_profile(
+    "quick", max_examples=50, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def moto_endpoint():
+    with run_moto() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def minio_endpoint():
+    require_service("minio")
+    with run_minio() as endpoint:
+        yield endpoint
+
+
+def _fresh_s3_url(endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    return f"s3://{new_bucket(endpoint)}/agents"
+
+
+@pytest.fixture
+def s3_url(moto_endpoint, monkeypatch):
+    """A prefix in a new bucket on moto. Subprocesses inherit the endpoint."""
+    return _fresh_s3_url(moto_endpoint, monkeypatch)
+
+
+@pytest.fixture
+def minio_url(minio_endpoint, monkeypatch):
+    """A prefix in a new bucket on MinIO. Subprocesses inherit the endpoint."""
+    return _fresh_s3_url(minio_endpoint, monkeypatch)
+
+
+@pytest.fixture
+def folder_url(tmp_path):
+    """A folder that does not exist yet."""
+    return str(tmp_path / "store")
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store_url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=["folder", "minio"])
+def race_url(request):
+    """The stores whose own atomicity is worth racing against."""
+    return request.getfixturevalue(f"{request.param}_url")

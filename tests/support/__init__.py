@@ -1,0 +1,1 @@
+"""Servers, meters and settings that the tests and the benchmarks share."""

@@ -1,0 +1,40 @@
+"""Environment variables that keep a test away from real accounts and from telemetry."""
+
+import os
+
+ACCESS_KEY = "eventlog-test"
+SECRET_KEY = "eventlog-test-secret"
+
+OFFLINE_ENVIRONMENT = {
+    "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    # No server can listen on port 0, so a test that forgets its endpoint reaches nothing.
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
+    "NO_PROXY": "127.0.0.1,localhost",
+    "no_proxy": "127.0.0.1,localhost",
+    "ANONYMIZED_TELEMETRY": "false",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_TRACKING": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LANGCHAIN_TRACING_V2": "false",
+    "LANGGRAPH_CLI_NO_ANALYTICS": "1",
+    "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "true",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+}
+
+
+def go_offline():
+    """Replace this process's AWS and eventlog settings with dummies. Subprocesses inherit them."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "EVENTLOG_")) and not name.startswith("EVENTLOG_TEST_"):
+            del os.environ[name]
+    os.environ.update(OFFLINE_ENVIRONMENT)
