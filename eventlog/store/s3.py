@@ -1,0 +1,281 @@
+"""A store in an S3 bucket, or on any server that honours `If-None-Match`."""
+
+from __future__ import annotations
+
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from eventlog.errors import InvalidInputError, OutcomeUnknownError, StoreError, StoreUnavailableError
+from eventlog.store.base import Entry, Page, Store
+from eventlog.store.keys import check_key, check_listing, check_read
+from eventlog.store.s3_client import Attempts, ClientSource, content_md5, current_attempts
+from eventlog.store.s3_clock import ServerClock, parse_date
+from eventlog.store.s3_errors import FAILURES, code_of, is_transient, never_sent, refusal, status_of
+
+T = TypeVar("T")
+
+MAX_ATTEMPTS = 10
+FIRST_BACKOFF_S = 0.05
+MAX_BACKOFF_S = 2.0
+RETRY_FOR_S = 45.0
+CONNECT_FOR_S = 6.0
+_PAGE_KEYS = 1000
+_MAX_KEY_BYTES = 1024
+
+_EVERY_REQUEST_OPTIONS = frozenset({"ExpectedBucketOwner", "RequestPayer"})
+_GET_OPTIONS = _EVERY_REQUEST_OPTIONS | {"SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5"}
+_PUT_OPTIONS = _GET_OPTIONS | {
+    "ACL",
+    "BucketKeyEnabled",
+    "Metadata",
+    "ObjectLockLegalHoldStatus",
+    "ObjectLockMode",
+    "ObjectLockRetainUntilDate",
+    "SSEKMSEncryptionContext",
+    "SSEKMSKeyId",
+    "ServerSideEncryption",
+    "StorageClass",
+    "Tagging",
+}
+_jitter = random.SystemRandom()  # Unaffected by a caller's seed, and different in each forked child.
+
+
+class S3Store(Store):
+    """Objects under one prefix of a bucket."""
+
+    remote = True
+
+    def __init__(
+        self, bucket: str, prefix: str = "", *, client: Any = None, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.bucket, self.prefix = bucket, prefix.strip("/")
+        self.url = f"s3://{bucket}/{self.prefix}".removesuffix("/")
+        self.grace_s = 60.0
+        self.options = dict(options or {})
+        _check_location(bucket, self.prefix)
+        _check_options(self.options)
+        self._base = f"{self.prefix}/" if self.prefix else ""
+        self._common = {"Bucket": bucket, **{k: v for k, v in self.options.items() if k in _EVERY_REQUEST_OPTIONS}}
+        self._get_options = {k: v for k, v in self.options.items() if k in _GET_OPTIONS}
+        self._clients = ClientSource(client)
+        self._clock = ServerClock()
+
+    @property
+    def client(self) -> Any:
+        """The boto3 client for this process."""
+        try:
+            return self._clients.get()
+        except (BotoCoreError, ValueError) as error:
+            raise StoreError(f"The AWS settings cannot be used for {self.url}: {error}") from error
+
+    def create(self, key: str, data: bytes) -> bool:
+        check_key(key)
+        name = self._base + key
+        if len(name.encode()) > _MAX_KEY_BYTES:
+            raise InvalidInputError(f"An S3 key holds at most {_MAX_KEY_BYTES} bytes, prefix included: {name[:80]}…")
+        request = {"Key": name, "Body": data, "ContentLength": len(data), "ContentMD5": content_md5(data)}
+
+        def put(client: Any) -> bool:
+            try:
+                self._send(client.put_object, IfNoneMatch="*", **request, **self.options)
+            except ClientError as error:
+                if status_of(error) == 412:
+                    return False
+                raise
+            return True
+
+        return self._retry(put, "s3:PutObject", name)
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        check_read(key, start, stop)
+        request = {"Key": self._base + key, **self._get_options}
+        if start or stop is not None:
+            # HTTP has no empty range, so that case asks for one byte, to learn whether the object exists.
+            request["Range"] = f"bytes={start}-{'' if stop is None else max(start, stop - 1)}"
+
+        def fetch(client: Any) -> bytes | None:
+            try:
+                reply = self._send(client.get_object, **request)
+            except ClientError as error:
+                if code_of(error) == "NoSuchKey":
+                    return None
+                if status_of(error) == 416:
+                    return b""
+                raise
+            try:
+                data: bytes = reply["Body"].read()  # Raises if it is shorter than Content-Length.
+            except BaseException:
+                reply["Body"].close()
+                raise
+            if "ContentRange" not in reply:
+                return data[start:stop]
+            return data if stop is None else data[: max(0, stop - start)]
+
+        return self._retry(fetch, "s3:GetObject", request["Key"])
+
+    def list(self, prefix: str, *, after: str = "", limit: int = 1000, details: bool = False) -> Page:
+        check_listing(prefix, limit)
+        request: dict[str, Any] = {"Prefix": self._base + prefix}
+        if after > prefix:
+            if not after.startswith(prefix):
+                return Page([], False, self.now())
+            request["StartAfter"] = self._base + after
+        entries = []
+        time_s = None
+        while True:  # A reply can be short, even empty, and still have more to come.
+            began_s = time.monotonic()
+            request["MaxKeys"] = min(limit - len(entries), _PAGE_KEYS)
+            reply = self._request("list_objects_v2", "s3:ListBucket", request["Prefix"], request)
+            if time_s is None:
+                # A slow reply can be dated well after the keys were read.
+                time_s = (_date_of(reply) or self.now()) - int(time.monotonic() - began_s)
+            for item in reply.get("Contents", ()):
+                key = item["Key"][len(self._base) :]
+                if key.rpartition("/")[2][:1] in ("", "."):
+                    continue  # A console's folder marker, or litter copied from a folder.
+                if key <= after:
+                    raise StoreError(f"The server behind {self.url} does not list keys in order, which is required.")
+                after = key
+                entries.append(Entry(key, item["Size"], item["LastModified"].timestamp()))
+            more = bool(reply.get("IsTruncated"))
+            if not more or len(entries) >= limit:
+                return Page(entries[:limit], more or len(entries) > limit, time_s)
+            token = reply.get("NextContinuationToken")
+            if not token or token == request.get("ContinuationToken"):
+                raise StoreError(f"The server behind {self.url} cut a listing short and gave no way to continue it.")
+            request["ContinuationToken"] = token
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            check_key(key)
+        self._delete_objects([{"Key": self._base + key} for key in keys], "s3:DeleteObject")
+
+    def purge_versions(self, prefix: str) -> int:
+        """Remove what a versioned bucket still keeps of deleted objects under `prefix`. Returns how many versions.
+
+        Live objects stay. A `StoreError` means that bytes may remain: no permission, or Object Lock.
+        """
+        check_listing(prefix, 1)
+        # Markers go last and only if no old version is left, since removing one revives the version under it.
+        markers = [*self._versions(prefix, "DeleteMarkers")]
+        old = [*self._versions(prefix, "Versions")]
+        self._delete_objects(old, "s3:DeleteObjectVersion")
+        self._delete_objects(markers, "s3:DeleteObjectVersion")
+        return len(old)
+
+    def now(self) -> float:
+        return self._clock.now()
+
+    def _versions(self, prefix: str, kind: str) -> Iterator[dict[str, str]]:
+        request = {"Prefix": self._base + prefix}
+        while True:
+            reply = self._request("list_object_versions", "s3:ListBucketVersions", request["Prefix"], request)
+            for item in reply.get(kind, ()):
+                if kind == "DeleteMarkers" or not item["IsLatest"]:
+                    yield {"Key": item["Key"], "VersionId": item["VersionId"]}
+            if not reply.get("IsTruncated"):
+                return
+            request["KeyMarker"] = reply["NextKeyMarker"]
+            request.pop("VersionIdMarker", None)
+            if reply.get("NextVersionIdMarker"):
+                request["VersionIdMarker"] = reply["NextVersionIdMarker"]
+
+    def _delete_objects(self, objects: Sequence[dict[str, str]], action: str) -> None:
+        for first in range(0, len(objects), _PAGE_KEYS):
+            self._delete_batch(objects[first : first + _PAGE_KEYS], action)
+
+    def _delete_batch(self, objects: Sequence[dict[str, str]], action: str) -> None:
+        def remove(client: Any) -> None:
+            reply = self._send(client.delete_objects, Delete={"Objects": objects, "Quiet": True})
+            # Failures come key by key, inside a 200.
+            for failure in reply.get("Errors", ()):
+                if failure.get("Code") not in ("NoSuchKey", "NoSuchVersion"):
+                    status = 403 if failure.get("Code") == "AccessDenied" else 200
+                    error = ClientError({"Error": failure, "ResponseMetadata": {"HTTPStatusCode": status}}, action)
+                    raise error if is_transient(error) else refusal(error, action, self.bucket, failure.get("Key", ""))
+
+        self._retry(remove, action, objects[0]["Key"])
+
+    def _request(self, operation: str, action: str, name: str, request: Mapping[str, Any]) -> Any:
+        return self._retry(lambda client: self._send(getattr(client, operation), **request), action, name)
+
+    def _send(self, operation: Callable[..., Any], **request: Any) -> Any:
+        """One call, whose reply sets our estimate of the store's clock."""
+        sent_s = time.time()
+        reply = {}
+        try:
+            reply = operation(**{**self._common, **request})
+            return reply
+        except ClientError as error:
+            reply = error.response
+            raise
+        finally:
+            if (date_s := _date_of(reply)) is not None:
+                self._clock.observe(date_s, sent_s, time.time())
+
+    def _retry(self, call: Callable[[Any], T], action: str, name: str) -> T:
+        """Repeat `call` through passing failures, and turn the last failure into one of our errors."""
+        client = self.client
+        began_s = time.monotonic()
+        attempts = Attempts()
+        token = current_attempts.set(attempts)
+        try:
+            for attempt in range(MAX_ATTEMPTS):
+                try:
+                    return call(client)
+                except FAILURES as error:
+                    failure: Exception = error
+                attempts.ambiguous = attempts.may_have_landed
+                pause_s = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2**attempt) * _jitter.uniform(0.5, 1)
+                # Settling a write that may have landed is worth a longer wait than reaching a wrong address.
+                patience_s = CONNECT_FOR_S if never_sent(failure) and not attempts.ambiguous else RETRY_FOR_S
+                out_of_time = time.monotonic() - began_s + pause_s > patience_s
+                # One slow failure, such as a long upload that breaks at the end, still gets a second try.
+                if not is_transient(failure) or (out_of_time and attempt > 0) or attempt == MAX_ATTEMPTS - 1:
+                    break
+                time.sleep(pause_s)
+        finally:
+            current_attempts.reset(token)
+        where = f"s3://{self.bucket}/{name}"
+        if is_transient(failure):
+            what = "Cannot connect to" if never_sent(failure) else "No usable answer came from"
+            cause = code_of(failure) or type(failure).__name__
+            problem: StoreError = StoreUnavailableError(
+                f"{what} {client.meta.endpoint_url} for {where} after {attempt + 1} attempts ({cause})."
+            )
+        else:
+            problem = refusal(failure, action, self.bucket, name)
+        if attempts.ambiguous:
+            raise OutcomeUnknownError(f"{where} may or may not have been written. {problem}") from failure
+        raise problem from failure
+
+
+def _date_of(reply: Mapping[str, Any]) -> float | None:
+    return parse_date(reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date", ""))
+
+
+def _check_location(bucket: str, prefix: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,255}", bucket):
+        raise InvalidInputError(
+            "An S3 store is s3://bucket/prefix, and a bucket's name has only letters, digits, '.', '-' and '_'. "
+            "A server's address goes in AWS_ENDPOINT_URL."
+        )
+    if bucket.endswith(("--x-s3", "--xa-s3")):
+        raise StoreError(
+            f"'{bucket}' is a directory bucket (S3 Express), which does not list keys in order. "
+            "Use a general purpose bucket."
+        )
+    if prefix and (not prefix.isprintable() or {"", ".", ".."} & set(prefix.split("/"))):
+        raise InvalidInputError(f"The S3 prefix {prefix!r} has an empty, '.', '..' or unprintable part.")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if unknown := [name for name in options if name not in _PUT_OPTIONS]:
+        raise InvalidInputError(f"Unknown s3_options {unknown}. The known ones are {', '.join(sorted(_PUT_OPTIONS))}.")
+    if options.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE"):
+        raise InvalidInputError(f"Objects in the storage class {options['StorageClass']} cannot be read back at once.")
