@@ -1,0 +1,56 @@
+# Each target does its own set-up. To use an environment that you already have: make test VENV=/path/to/it
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SERVICES := $(or $(EVENTLOG_TEST_SERVICES),.services)
+SERVICE_PACKAGES := minio-server postgresql
+PYTEST_ARGS ?=
+
+ifeq ($(VENV),.venv)
+RUNTIME := .venv/.runtime-installed
+DEV := .venv/.dev-installed
+endif
+
+.PHONY: demo test lint typecheck format install services
+
+demo: $(RUNTIME)
+	$(BIN)/eventlog demo
+
+test: $(DEV)
+	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory typecheck
+
+# mypy cannot follow setuptools' package-dir, so it checks a copy that is laid out as installed.
+typecheck: $(DEV)
+	@bin=$$(cd "$(BIN)" && pwd) && project=$$(pwd) && copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
+	cp -Rp eventlog "$$copy/" && cp -Rp compaction query "$$copy/eventlog/" && cd "$$copy" && \
+	"$$bin/mypy" --config-file "$$project/pyproject.toml" --cache-dir "$$project/.mypy_cache" eventlog
+
+format: $(DEV)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(DEV)
+
+# Without these servers, the tests that need them are skipped.
+services:
+	@command -v micromamba >/dev/null || { echo "make services needs micromamba on PATH." >&2; exit 1; }
+	micromamba $(if $(wildcard $(SERVICES)/conda-meta),install,create) --yes --quiet \
+		--prefix "$(abspath $(SERVICES))" --override-channels --channel conda-forge $(SERVICE_PACKAGES)
+
+.venv/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/.runtime-installed: pyproject.toml .venv/.created
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/.dev-installed: pyproject.toml .venv/.created
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@ .venv/.runtime-installed
