@@ -61,6 +61,7 @@ class LocalStore(Store):
         """One attempt. An `OSError` means that nothing was written."""
         temporary = f"{directory}/.tmp-{os.urandom(12).hex()}"
         fd = os.open(temporary, _CREATE_FLAGS, 0o666)
+        unflushed = False
         try:
             try:
                 written = os.write(fd, data)
@@ -80,9 +81,13 @@ class LocalStore(Store):
                 if created:
                     raise OutcomeUnknownError(f"{path} was written, but may not be on disk: {error}.") from error
                 raise
+        except OutcomeUnknownError:
+            unflushed = True  # The second link stays, so that a read-back flushes the name before trusting it.
+            raise
         finally:
-            with suppress(OSError):
-                os.unlink(temporary)
+            if not unflushed:
+                with suppress(OSError):
+                    os.unlink(temporary)
         if len(self._witnesses) >= _MAX_WITNESSES:
             self._witnesses.clear()
         for durable in vouched:

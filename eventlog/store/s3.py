@@ -116,7 +116,23 @@ class S3Store(Store):
                 return data[start:stop]
             return data if stop is None else data[: max(0, stop - start)]
 
-        return self._retry(fetch, "s3:GetObject", request["Key"])
+        try:
+            return self._retry(fetch, "s3:GetObject", request["Key"])
+        except StoreError as error:
+            if not isinstance(error.__cause__, ClientError) or code_of(error.__cause__) != "AccessDenied":
+                raise
+            # A role that may list only its own prefix can be told 403 for a missing key. A listing settles it.
+            try:
+                listing = {"Prefix": request["Key"], "MaxKeys": 1}
+                reply = self._request("list_objects_v2", "s3:ListBucket", request["Key"], listing)
+            except StoreUnavailableError:
+                raise
+            except StoreError:
+                raise error from error.__cause__
+        found = [item["Key"] for item in reply.get("Contents", ())]
+        if request["Key"] not in found and (found or not reply.get("IsTruncated")):
+            return None
+        return self._retry(fetch, "s3:GetObject", request["Key"])  # It may have been created in between.
 
     def list(self, prefix: str, *, after: str = "", limit: int = 1000, details: bool = False) -> Page:
         check_listing(prefix, limit)
@@ -125,7 +141,7 @@ class S3Store(Store):
             if not after.startswith(prefix):
                 return Page([], False, self.now())
             request["StartAfter"] = self._base + after
-        entries = []
+        entries: list[Entry] = []
         time_s = None
         while True:  # A reply can be short, even empty, and still have more to come.
             began_s = time.monotonic()

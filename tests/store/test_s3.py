@@ -1,0 +1,287 @@
+"""The S3 store behind a proxy that loses, breaks and refuses requests."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from botocore.exceptions import ClientError
+
+from eventlog.errors import InvalidInputError, OutcomeUnknownError, StoreError, StoreUnavailableError
+from eventlog.store import open_store, s3
+from eventlog.store import s3_client as client_settings
+from eventlog.store.s3_clock import ServerClock
+from tests.support.meter import LOSE_REPLY, LOSE_REQUEST, TRUNCATE, Reply, error_reply, run_meter
+from tests.support.services import s3_client
+
+DENIED = error_reply(403, "AccessDenied")
+SLOW_DOWN = error_reply(503, "SlowDown")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(s3, "MAX_BACKOFF_S", 0.001)
+
+
+@pytest.fixture
+def meter(s3_url, moto_endpoint, monkeypatch):
+    with run_meter(moto_endpoint) as meter:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", meter.endpoint)
+        yield meter
+
+
+@pytest.fixture
+def store(s3_url, meter):
+    return open_store(s3_url)
+
+
+def listing(*keys, token=None):
+    time_xml = "<LastModified>2026-01-01T00:00:00Z</LastModified>"
+    items = "".join(f"<Contents><Key>agents/{key}</Key><Size>1</Size>{time_xml}</Contents>" for key in keys)
+    more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>" if token else ""
+    return Reply(200, f"<ListBucketResult>{more}{items}</ListBucketResult>".encode())
+
+
+def test_a_create_is_one_round_trip_with_an_md5(store, meter):
+    store.create("a", b"x" * 1000)
+    counts = meter.take()
+    assert (counts["requests"], counts["PUT"], counts["round_trips"], counts["bytes_up"]) == (1, 1, 1, 1000)
+    headers = meter.recent[-1].headers
+    assert headers["if-none-match"] == "*"
+    assert "content-md5" in headers
+    assert not [name for name in headers if "checksum" in name]
+    store.delete(["a"])
+    assert "content-md5" in meter.recent[-1].headers
+
+
+def test_the_meter_counts_parallel_requests_as_one_round_trip(store, meter):
+    store.list("")
+    meter.latency_ms = 1000
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(store.get, "abc"))
+    counts = meter.take()
+    assert (counts["LIST"], counts["GET"], counts["round_trips"]) == (1, 3, 2)
+
+
+def test_a_lost_reply_meets_its_own_object(store, meter):
+    meter.inject("PUT", LOSE_REPLY)
+    assert store.create("a", b"mine") is False
+    assert store.get("a") == b"mine"
+
+
+def test_passing_failures_resend_the_same_bytes(store, meter):
+    race, stalled = error_reply(409, "ConditionalRequestConflict"), error_reply(400, "RequestTimeout")
+    meter.inject("PUT", LOSE_REQUEST, race, SLOW_DOWN, stalled, Reply(502, b"<html><body>Bad gateway"))
+    assert store.create("a", b"mine") is True
+    assert meter.take()["bytes_up"] == 6 * 4
+    assert store.get("a") == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("faults", "outcome"),
+    [
+        ([LOSE_REPLY, DENIED], OutcomeUnknownError),
+        ([SLOW_DOWN, DENIED], OutcomeUnknownError),
+        ([LOSE_REQUEST] * 100, OutcomeUnknownError),
+        ([error_reply(429, "TooManyRequests")] * 100, StoreUnavailableError),
+        ([DENIED], StoreError),
+    ],
+)
+def test_only_a_sure_refusal_says_that_nothing_was_written(store, meter, faults, outcome):
+    meter.inject("PUT", *faults)
+    with pytest.raises(outcome) as caught:
+        store.create("a", b"x")
+    assert caught.type is outcome
+    assert meter.take()["PUT"] == min(len(faults), s3.MAX_ATTEMPTS)
+
+
+def test_a_time_out_is_an_unknown_outcome(store, meter, monkeypatch):
+    monkeypatch.setattr(client_settings, "READ_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(s3, "MAX_ATTEMPTS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(OutcomeUnknownError, match="ReadTimeout"):
+            store.create("a", b"x")
+
+
+def test_a_connection_that_was_never_made_wrote_nothing(monkeypatch):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{not_listening.getsockname()[1]}")
+        with pytest.raises(StoreUnavailableError, match=r"Cannot connect to http://127\.0\.0\.1"):
+            open_store("s3://bucket/x").create("a", b"x")
+
+
+def test_a_callers_retries_do_not_hide_an_ambiguous_attempt(s3_url, meter):
+    store = open_store(s3_url, s3_client=s3_client(meter.endpoint))
+    meter.inject("PUT", LOSE_REPLY, DENIED)
+    with pytest.raises(OutcomeUnknownError):
+        store.create("a", b"x")
+
+
+def test_a_callers_client_is_unchanged_for_its_other_uses(s3_url, meter):
+    client = s3_client(meter.endpoint)
+    store = open_store(s3_url, s3_client=client)
+    store.create("a", b"x")
+    assert "expect" not in meter.recent[-1].headers
+    meter.inject("PUT", LOSE_REQUEST)
+    client.put_object(Bucket=store.bucket, Key="theirs", Body=b"x")
+    assert "expect" in meter.recent[-1].headers
+    with pytest.raises(ClientError):
+        client.get_object(Bucket=store.bucket, Key="missing")
+
+
+@pytest.mark.parametrize("client", ["None", "boto3.client('s3')"])
+def test_a_forked_child_makes_its_own_connection(s3_url, meter, client):
+    code = f"""
+import boto3, os
+from eventlog.store import open_store
+store = open_store({s3_url!r}, s3_client={client})
+store.create("before", b"")
+if os.fork() == 0:
+    store.create("child", b"")
+    os._exit(0)
+os.wait()
+store.create("after", b"")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    before, child, after = (request.client_port for request in meter.recent)
+    assert before == after != child
+
+
+def test_broken_reads_are_retried(store, meter):
+    store.create("a", b"0123456789")
+    meter.inject("GET", TRUNCATE, LOSE_REPLY, SLOW_DOWN, None, TRUNCATE)
+    meter.inject("LIST", TRUNCATE, SLOW_DOWN)
+    assert (store.get("a"), store.get("a", 2, 8)) == (b"0123456789", b"234567")
+    assert [entry.key for entry in store.list("").entries] == ["a"]
+    meter.inject("GET", *[TRUNCATE] * s3.MAX_ATTEMPTS)
+    with pytest.raises(StoreUnavailableError):
+        store.get("a")
+
+
+def test_short_pages_are_continued_and_litter_is_skipped(store, meter):
+    meter.inject("LIST", listing(token="1"), listing("a/", "a/.DS_Store", token="2"), listing("a/b"))
+    page = store.list("", limit=1)
+    assert ([entry.key for entry in page.entries], page.more) == (["a/b"], False)
+
+
+def test_an_unordered_listing_is_refused(store, meter):
+    meter.inject("LIST", listing("b", "a"))
+    with pytest.raises(StoreError, match="in order"):
+        store.list("")
+
+
+def test_failures_inside_a_successful_delete_are_seen(store, meter):
+    def failed(code):
+        return Reply(
+            200, f"<DeleteResult><Error><Key>agents/a</Key><Code>{code}</Code></Error></DeleteResult>".encode()
+        )
+
+    store.create("a", b"")
+    meter.inject("DELETE", failed("AccessDenied"), failed("InternalError"))
+    with pytest.raises(StoreError, match=r"s3:DeleteObject is needed for .*agents/a"):
+        store.delete(["a"])
+    store.delete(["a"])
+    assert store.get("a") is None
+
+
+def test_old_versions_can_be_purged(minio_url):
+    store = open_store(minio_url)
+    store.client.put_bucket_versioning(Bucket=store.bucket, VersioningConfiguration={"Status": "Enabled"})
+    for key in ("t/gone", "t/again", "t/live", "u/other"):
+        store.create(key, b"old")
+    store.delete(["t/gone", "t/again", "u/other"])
+    store.create("t/again", b"new")
+    assert store.purge_versions("t/") == 2
+    left = store.client.list_object_versions(Bucket=store.bucket)["Versions"]
+    assert [version["Key"] for version in left] == ["agents/t/again", "agents/t/live", "agents/u/other"]
+    assert (store.get("t/gone"), store.get("t/again")) == (None, b"new")
+
+
+def test_kms_options_reach_the_object(s3_url):
+    store = open_store(s3_url, s3_options={"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "alias/agents"})
+    store.create("a", b"x")
+    head = store.client.head_object(Bucket=store.bucket, Key="agents/a")
+    assert (head["ServerSideEncryption"], head["SSEKMSKeyId"], store.get("a")) == ("aws:kms", "alias/agents", b"x")
+
+
+def test_a_missing_bucket_is_never_an_empty_store(minio_url):
+    store = open_store("s3://no-such-bucket/agents")
+    for call in (store.get, store.list, lambda key: store.create(key, b""), lambda key: store.delete([key])):
+        with pytest.raises(StoreError, match="bucket 'no-such-bucket' does not exist"):
+            call("" if call == store.list else "a")
+
+
+def test_a_denial_names_the_action(store, meter):
+    for kind in ("PUT", "GET", "LIST", "LIST", "DELETE"):
+        meter.inject(kind, DENIED)
+    for action, call in [
+        ("s3:PutObject", lambda: store.create("a", b"")),
+        ("s3:GetObject .*s3:ListBucket", lambda: store.get("a")),
+        ("s3:ListBucket", lambda: store.list("")),
+        ("s3:DeleteObject", lambda: store.delete(["a"])),
+    ]:
+        with pytest.raises(StoreError, match=f"Permission denied: {action}"):
+            call()
+
+
+def test_a_denied_read_is_a_missing_key_only_if_a_listing_agrees(store, meter):
+    store.create("ab", b"x")
+    meter.inject("GET", DENIED, DENIED, DENIED)
+    assert store.get("a") is None
+    with pytest.raises(StoreError, match="s3:GetObject"):
+        store.get("ab")
+
+
+def test_missing_and_wrong_settings_are_named(minio_url, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    with pytest.raises(StoreError, match="credentials were not accepted"):
+        open_store(minio_url).list("")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("BOTO_CONFIG", os.devnull)
+    with pytest.raises(StoreError, match="No AWS credentials"):
+        open_store(minio_url).create("a", b"")
+    monkeypatch.setenv("AWS_PROFILE", "mistyped")
+    store = open_store(minio_url)
+    with pytest.raises(StoreError, match=r"AWS settings.*mistyped"):
+        store.get("a")
+
+
+def test_a_server_without_conditional_writes_is_named(store, meter):
+    meter.inject("PUT", error_reply(501, "NotImplemented"))
+    with pytest.raises(StoreError, match="does not support conditional writes"):
+        store.create("a", b"")
+
+
+def test_a_server_without_kms_is_not_blamed_for_conditional_writes(minio_url):
+    with pytest.raises(StoreError, match="KMS") as caught:
+        open_store(minio_url, s3_options={"ServerSideEncryption": "aws:kms"}).create("a", b"")
+    assert "conditional" not in str(caught.value)
+
+
+def test_an_overlong_key_is_refused(store):
+    with pytest.raises(InvalidInputError, match="1024 bytes"):
+        store.create("k" * 1020, b"")
+
+
+def test_time_follows_the_server(store, meter):
+    for meter.clock_skew_s in (600, -600, 0):
+        page = store.list("")
+        assert page.time_s == pytest.approx(time.time() + meter.clock_skew_s, abs=30)
+        assert store.now() == pytest.approx(time.time() + meter.clock_skew_s, abs=30)
+
+
+def test_the_local_clock_is_kept_while_replies_agree_with_it(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 100.9)
+    clock = ServerClock()
+    clock.observe(100, sent_s=100.8, received_s=100.9)
+    assert clock.now() == 100.9
+    clock.observe(90, sent_s=100.8, received_s=100.9)
+    assert clock.now() == pytest.approx(90.5)
+    clock.observe(80, sent_s=85, received_s=100.9)  # A slow reply proves little, and changes nothing.
+    assert clock.now() == pytest.approx(90.5)
