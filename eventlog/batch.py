@@ -1,0 +1,117 @@
+"""Events that are checked and copied now, and committed later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from eventlog.errors import ConflictError, InvalidInputError
+from eventlog.log.events import Event
+from eventlog.log.format import IDEMPOTENCY, WHOLE, Logged
+from eventlog.log.names import check_name
+from eventlog.log.transaction import Transaction
+from eventlog.values import wire
+from eventlog.values.diff import same
+from eventlog.values.freeze import SET, Freezer
+from eventlog.values.frozen import flatten
+from eventlog.values.wire import NIL, Ext
+
+
+class Draft:
+    """One call's arguments, frozen."""
+
+    __slots__ = ("actor", "data", "expect", "idempotency_key", "metadata", "type", "update", "whole")
+
+    def __init__(
+        self,
+        freezer: Freezer,
+        type: str,
+        data: Any,
+        update: Any,
+        actor: str | None,
+        metadata: Mapping[str, Any] | None,
+        expect: int | None,
+        idempotency_key: str | None,
+        whole: bool = False,
+    ) -> None:
+        if expect is not None and (not isinstance(expect, int) or isinstance(expect, bool) or expect < 0):
+            raise InvalidInputError(f"expect must be the thread's last seq, or 0 when it is empty, not {expect!r:.60}.")
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise InvalidInputError(f"metadata must be a dict, not {metadata!r:.60}.")
+        self.type = check_name(type, "An event's type")
+        self.actor = actor if actor is None else check_name(actor, "An actor")
+        self.idempotency_key = None if idempotency_key is None else check_name(idempotency_key, "An idempotency key")
+        self.expect = expect
+        self.whole = whole
+        self.data = freezer.freeze(data, "data")
+        self.metadata = freezer.freeze(dict(metadata), "metadata") if metadata else NIL
+        self.update = (
+            freezer.update(update, "state" if whole else "update", whole=whole) if whole or update is not None else []
+        )
+
+    def repeated(self, transaction: Transaction) -> Logged | None:
+        """The event that this draft's idempotency key already names."""
+        piece = transaction.record(IDEMPOTENCY, self.idempotency_key) if self.idempotency_key else None
+        if piece is None:
+            return None
+        first = transaction.entry(transaction.values.thaw(piece))
+        entry, thaw = first.entry, transaction.values.thaw
+        operations = [
+            op.key + (flatten(op.operand) if op.code in (SET, Ext.REMOVE) else wire.ext(op.code, flatten(op.operand)))
+            for op in self.update
+        ]
+        # Who retries, and with what metadata, may differ: that is not the event's content.
+        if not (
+            (entry.type, entry.update == WHOLE) == (self.type, self.whole)
+            and same(thaw(entry.data), thaw(flatten(self.data)))
+            and same(thaw(entry.root if self.whole else entry.update), thaw(wire.join(True, operations)))
+        ):
+            raise ConflictError(
+                f"Idempotency key {self.idempotency_key!r} belongs to event {first.seq}, whose content differs."
+            )
+        return first
+
+    def add_to(self, transaction: Transaction, thread_id: str) -> Event:
+        if self.expect is not None and self.expect != transaction.seq:
+            raise ConflictError(f"Thread {thread_id!r} is at seq {transaction.seq}, not at the expected {self.expect}.")
+        before = transaction.root()
+        logged = transaction.append(
+            self.type,
+            self.data,
+            update=self.update,
+            whole=self.whole,
+            metadata=self.metadata,
+            actor=self.actor,
+            idempotency_key=self.idempotency_key,
+        )
+        return Event(thread_id, logged, transaction.history.values, partial(bytes, before))
+
+
+class Batch:
+    """Collects events for one commit. `events` holds them once the `with` block has ended."""
+
+    def __init__(self, freezer: Freezer) -> None:
+        self.events: list[Event] = []
+        self._freezer = freezer
+        self._drafts: list[Draft] | None = []
+
+    def append(
+        self,
+        type: str,
+        data: Any = None,
+        *,
+        update: Mapping[str, Any] | None = None,
+        actor: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """As `Thread.append`. The values are copied now; `expect` counts the batch's earlier events."""
+        if self._drafts is None:
+            raise InvalidInputError("This batch has ended, so nothing more can join it.")
+        self._drafts.append(Draft(self._freezer, type, data, update, actor, metadata, expect, idempotency_key))
+
+    def _close(self) -> list[Draft]:
+        drafts, self._drafts = self._drafts or [], None
+        return drafts

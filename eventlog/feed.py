@@ -1,0 +1,107 @@
+"""Reads a thread's events a page at a time, for both the sync and the async iterator."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from functools import partial
+
+from eventlog.errors import InvalidInputError, PrunedError, ThreadDeletedError
+from eventlog.log.events import Event, to_time_us
+from eventlog.log.format import Logged
+from eventlog.log.handle import Handle
+from eventlog.log.view import Past
+from eventlog.values.wire import Piece
+
+_PAGE_EVENTS = 64
+_FIRST_POLL_S = 0.02
+
+
+def check_seq(seq: object, what: str) -> int:
+    if not isinstance(seq, int) or isinstance(seq, bool) or seq < 0:
+        raise InvalidInputError(f"{what} must be a seq (0 or more), not {seq!r:.60}.")
+    return seq
+
+
+class Feed:
+    def __init__(
+        self,
+        handle: Handle,
+        start: int | None,
+        end: int | None,
+        type: str | Collection[str] | None,
+        actor: str | None,
+        since: datetime | None,
+        until: datetime | None,
+        follow: bool,
+    ) -> None:
+        self.finished = False
+        self.wait_s = 0.0  # How long to sleep before asking for the next page.
+        self._handle = handle
+        self._next = None if start is None else max(1, check_seq(start, "start"))
+        self._end = None if end is None else check_seq(end, "end")
+        self._types = None if type is None else {type} if isinstance(type, str) else set(type)
+        self._actor = actor
+        self._since_us = None if since is None else to_time_us(since)
+        self._until_us = None if until is None else to_time_us(until)
+        self._follow = follow
+        self._past: Past | None = None
+        self._entries: Iterator[Logged] | None = None
+        self._previous: tuple[int, Piece] = (0, b"")
+
+    def page(self) -> list[Event]:
+        try:
+            return self._page()
+        except PrunedError:
+            self._look()  # Says so if the cause is that the thread was deleted.
+            raise
+
+    def _look(self) -> Past:
+        with self._handle.reading() as view:
+            past = Past(view.history, view.head)
+        if self._past is not None and self._past.exists and past.generation != self._past.generation:
+            raise ThreadDeletedError(f"Thread {self._handle.thread_id!r} was deleted while its events were being read.")
+        self._past = past
+        return past
+
+    def _page(self) -> list[Event]:
+        if self._entries is None:
+            past = self._look()
+            if self._next is None:
+                self._next = past.floor_seq + 1
+                if self._since_us is not None:
+                    self._next = max(self._next, past.seq_at(self._since_us - 1) + 1)
+            self._entries = past.entries(self._next, past.seq if self._end is None else self._end)
+        assert self._past is not None and self._next is not None
+        events: list[Event] = []
+        for logged in self._entries:
+            self._next, self.wait_s = logged.seq + 1, 0.0
+            if self._until_us is not None and logged.entry.time_us > self._until_us:
+                self.finished = True
+                return events
+            if self._wanted(logged):
+                events.append(self._load(self._past, logged))
+            self._previous = (logged.seq, logged.entry.root)
+            if len(events) == _PAGE_EVENTS:
+                return events
+        self._entries = None
+        store = self._handle.tenant.objects.store
+        passed = self._until_us is not None and store.now() * 1e6 > self._until_us and self.wait_s > 0
+        self.finished = not self._follow or passed or (self._end is not None and self._next > self._end)
+        self.wait_s = min(max(_FIRST_POLL_S, 2 * self.wait_s), 1.0 if store.remote else 0.2)
+        return events
+
+    def _wanted(self, logged: Logged) -> bool:
+        entry = logged.entry
+        return (
+            (self._types is None or entry.type in self._types)
+            and self._actor in (None, entry.actor)
+            and (self._since_us is None or entry.time_us >= self._since_us)
+        )
+
+    def _load(self, past: Past, logged: Logged) -> Event:
+        seq, root = self._previous
+        before = partial(bytes, root) if logged.parent == seq else partial(past.root_before, logged)
+        event = Event(self._handle.thread_id, logged, past.values, before)
+        _ = event.data, event.metadata, event.update  # Now, so that using the event later needs no request.
+        return event

@@ -1,0 +1,17 @@
+"""The stated limits. Past any of them a write is refused and nothing is stored."""
+
+MIB = 1 << 20
+
+COMMIT_BYTES = 256 * MIB
+"""What one commit may add to a thread, before compression."""
+
+VALUE_BYTES = 1024 * MIB
+"""One value or whole state, counting what it shares with earlier ones."""
+
+OBJECT_BYTES = 512 * MIB
+"""What any stored object may decompress to."""
+
+NESTING_LEVELS = 128
+
+NAME_BYTES = 4096
+"""A thread id, event type or actor, in UTF-8."""

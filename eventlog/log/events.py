@@ -1,0 +1,126 @@
+"""Events as users see them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.format import WHOLE, Logged
+from eventlog.values import wire
+from eventlog.values.diff import same
+from eventlog.values.reader import Reader, apply_merge
+from eventlog.values.wire import Ext, Piece
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_FIELDS = ("thread_id", "seq", "time", "type", "data", "update", "actor", "metadata", "idempotency_key", "scope")
+
+
+def to_datetime(time_us: int) -> datetime:
+    return _EPOCH + time_us * _MICROSECOND
+
+
+def to_time_us(moment: datetime) -> int:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise InvalidInputError(f"A time must be a datetime with a time zone, not {moment!r:.80}.")
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+class Event:
+    """One committed event. Its values are the caller's own copies."""
+
+    def __init__(self, thread_id: str, logged: Logged, values: Reader, root_before: Callable[[], Piece]) -> None:
+        self.thread_id = thread_id
+        self.seq = logged.seq
+        self.type = logged.entry.type
+        self.actor = logged.entry.actor
+        self.idempotency_key = logged.entry.idempotency_key
+        self.scope = logged.entry.scope
+        self._entry = logged.entry
+        self._values = values
+        self._root_before = root_before
+
+    @property
+    def time(self) -> datetime:
+        return to_datetime(self._entry.time_us)
+
+    @cached_property
+    def data(self) -> Any:
+        return self._values.thaw(self._entry.data)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return self._values.thaw(self._entry.metadata) or {}
+
+    @cached_property
+    def update(self) -> dict[str, Any]:
+        """What it did to each channel. For a checkpoint: operations that lead from the state before to its own."""
+        entry = self._entry
+        piece = entry.update if entry.update != WHOLE else update_between(self._values, self._root_before(), entry.root)
+        update: dict[str, Any] = self._values.thaw(piece)
+        return update
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Event):
+            return NotImplemented
+        return all(same(getattr(self, field), getattr(other, field)) for field in _FIELDS)
+
+    def __hash__(self) -> int:
+        return hash((self.thread_id, self.seq))
+
+    def __repr__(self) -> str:
+        return (
+            f"Event(thread_id={self.thread_id!r}, seq={self.seq}, type={self.type!r}, time='{self.time.isoformat()}')"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _detached, ({field: getattr(self, field) for field in _FIELDS if field != "time"}, self._entry)
+
+
+def _detached(fields: dict[str, Any], entry: object) -> Event:
+    """A copy that needs no store, so that an event can cross to another process."""
+    event = Event.__new__(Event)
+    vars(event).update(fields, _entry=entry)
+    return event
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One difference between two states. `path` starts with the channel; `kind` is added, removed or changed."""
+
+    path: tuple[Any, ...]
+    kind: str
+    before: Any = None
+    after: Any = None
+
+
+def update_between(values: Reader, before: Piece, after: Piece) -> Piece:
+    """An update from one state to another, with `Extend` and `Merge` wherever they fit.
+
+    It is for reading, not storing.
+    """
+    old, new = values.entries(before) or {}, values.entries(after) or {}
+    update = {key: _operation(values, old[key], piece) if key in old else piece for key, piece in new.items()}
+    update.update({key: wire.REMOVED for key in old if key not in new})
+    return wire.join(True, [key + piece for key, piece in update.items() if piece])
+
+
+def _operation(values: Reader, before: Piece, after: Piece) -> Piece:
+    """Empty if nothing changed."""
+    if before == after:
+        return b""
+    old_items, new_items = values.items(before), values.items(after)
+    if old_items and new_items and new_items[: len(old_items)] == old_items:
+        added = new_items[len(old_items) :]
+        return wire.ext(Ext.EXTEND, wire.join(False, added)) if added else b""
+    if old_items is None and (old := values.entries(before)) and (new := values.entries(after)):
+        changes = {key: wire.REMOVED for key in old if key not in new}
+        changes.update({key: piece for key, piece in new.items() if old.get(key) != piece})
+        apply_merge(old, changes)
+        if list(old) == list(new) and all(map(wire.is_str, changes)):
+            return wire.ext(Ext.MERGE, wire.join(True, wire.entries(changes))) if changes else b""
+    return after

@@ -1,0 +1,46 @@
+"""Starting a thread from another one's state. The two share no objects afterwards."""
+
+from __future__ import annotations
+
+from eventlog.errors import ConflictError, InvalidInputError
+from eventlog.log import artifacts
+from eventlog.log.handle import Handle
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import Past
+from eventlog.values.freeze import Encoded
+from eventlog.values.transfer import Transfer
+from eventlog.values.wire import Piece
+
+
+def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
+    """Returns the new thread's state."""
+    if not past.seq:
+        raise InvalidInputError(f"Thread {source.thread_id!r} has no events, so there is nothing to fork.")
+
+    def require_empty(seq: int) -> None:
+        if seq:
+            raise ConflictError(f"Thread {target.thread_id!r} already exists.")
+
+    root, transfer, freezer = past.root_at(seq), Transfer(past.values), target.journal.freezer
+    channels = {channel: Encoded(transfer.freeze(piece)) for channel, piece in past.values.fields(root).items()}
+    update = freezer.update(channels, whole=True)
+    origin = freezer.freeze({"thread_id": source.thread_id, "seq": seq, "generation": past.generation})
+    if digests := _artifacts_in(source, past, root):
+        require_empty(target.journal.past().seq)
+        for digest in digests:
+            with artifacts.open_stored(source, digest) as file:
+                artifacts.store(target, file)
+
+    def build(transaction: Transaction) -> Piece:
+        require_empty(transaction.seq)
+        return transaction.append("fork", origin, update=update, whole=True).entry.root
+
+    return target.commit(build)
+
+
+def _artifacts_in(source: Handle, past: Past, root: Piece) -> list[str]:
+    """By digest rather than by type, because a model stores its `Artifact` fields as plain dicts."""
+    with source.reading() as view:
+        digests = list(view.records(artifacts.SPACE))
+    stored = b"".join(body for _, body in past.values.reachable([root])) if digests else b""
+    return [digest for digest in digests if digest.encode() in stored]

@@ -1,0 +1,177 @@
+"""What segments, packs and snapshots hold. `docs/format.md` describes it for other readers."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from eventlog.errors import CorruptionError, FormatError
+from eventlog.values.wire import NIL, Node, Piece, Ref, encode
+
+T = TypeVar("T")
+
+VERSION = 1
+GENESIS = bytes(32)
+
+WHOLE = b""
+"""In place of an update: the writer handed over the whole state."""
+
+SCOPES = ""
+"""The record space whose removals drop a scope."""
+
+IDEMPOTENCY = "idempotency"
+"""The record space that maps each event's idempotency key to its seq."""
+
+
+class _Stored(msgspec.Struct, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    pass
+
+
+class Entry(_Stored, gc=False):
+    """An event as stored.
+
+    `root` is its scope's state afterwards; its parent is `back` events earlier, or 0 for none.
+    """
+
+    type: str
+    time_us: int
+    root: Piece
+    update: Piece = WHOLE
+    data: Piece = NIL
+    back: int = 1
+    scope: str = ""
+    metadata: Piece = NIL
+    actor: str | None = None
+    idempotency_key: str | None = None
+
+
+class Commit(_Stored, gc=False):
+    """What one segment adds. `seq` is the thread's last seq afterwards; a record without a piece is removed."""
+
+    writer: bytes
+    counter: int
+    seq: int
+    nodes: list[Node]
+    entries: list[Entry]
+    records: list[tuple[str, str, Piece | None]] = []
+    thread_id: str | None = None  # In a generation's first commit only.
+    floor: tuple[int, int] | None = None  # Declares this segment number, and its seq, pruned.
+    deletes: bool = False
+
+
+class _Body(_Stored, gc=False):
+    before: bytes
+    after: bytes
+    commits: list[Commit]
+
+
+class Snapshot(_Stored, gc=False):
+    """The scopes and records after segment `number`, with flattened nodes under their own names."""
+
+    number: int
+    hash: bytes
+    writer: bytes
+    counter: int
+    seq: int
+    time_us: int
+    generation: int
+    base: int
+    floor: tuple[int, int]
+    total_bytes: int
+    thread_id: str | None
+    scopes: dict[str, tuple[int, Piece]]
+    records: dict[str, msgspec.Raw]
+    nodes: dict[Ref, bytes]
+
+
+class Logged(NamedTuple):
+    """An entry and its place in the thread."""
+
+    seq: int
+    entry: Entry
+
+    @property
+    def parent(self) -> int | None:
+        return self.seq - self.entry.back if self.entry.back else None
+
+
+def chain(before: bytes, canonical: bytes) -> bytes:
+    digest = sha256(before)
+    digest.update(canonical)
+    return digest.digest()
+
+
+def encode_block(before: bytes, after: bytes, canonical: list[bytes]) -> bytes:
+    return encode((before, after, list(map(msgspec.Raw, canonical))))
+
+
+class Block:
+    """Consecutive commits from one segment or pack, between two hashes of the chain."""
+
+    __slots__ = ("after", "before", "commits", "first", "last", "place", "size_bytes")
+
+    def __init__(
+        self, place: str, first: int, before: bytes, after: bytes, commits: list[Commit], size_bytes: int
+    ) -> None:
+        self.place = place
+        self.first = first
+        self.last = first + len(commits) - 1
+        self.before = before
+        self.after = after
+        self.commits = commits
+        self.size_bytes = size_bytes
+
+    @classmethod
+    def decode(cls, place: str, first: int, last: int, payload: bytes) -> Block:
+        body = _decode(_decode_body, place, payload)
+        if len(body.commits) != last - first + 1:
+            raise CorruptionError(f"{place} is damaged: it holds {len(body.commits)} commits.")
+        return cls(place, first, body.before, body.after, body.commits, len(payload))
+
+    def hash_after(self, number: int) -> bytes:
+        """The chain's hash after segment `number`, which may be the one just before this block."""
+        if number == self.last:
+            return self.after
+        digest = self.before
+        for commit in self.commits[: number - self.first + 1]:
+            digest = chain(digest, encode(commit))
+        return digest
+
+    def canonical(self) -> list[bytes]:
+        """Each commit's canonical bytes, checked against the chain."""
+        encoded, digest = list(map(encode, self.commits)), self.before
+        for canonical in encoded:
+            digest = chain(digest, canonical)
+        if digest != self.after:
+            raise CorruptionError(f"{self.place} is damaged: its commits do not match its hash.")
+        return encoded
+
+    def require_link(self, number: int, digest: bytes) -> None:
+        if self.hash_after(number) != digest:
+            raise CorruptionError(f"{self.place} does not continue the history before it: the hashes differ.")
+
+
+_decode_body = msgspec.msgpack.Decoder(_Body)
+_decode_snapshot = msgspec.msgpack.Decoder(Snapshot)
+_decode_records = msgspec.msgpack.Decoder(dict[str, Piece])
+
+
+def decode_snapshot(place: str, payload: bytes) -> Snapshot:
+    return _decode(_decode_snapshot, place, payload)
+
+
+def decode_records(place: str, raw: msgspec.Raw) -> dict[str, Piece]:
+    return _decode(_decode_records, place, raw)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[T], place: str, payload: bytes | msgspec.Raw) -> T:
+    try:
+        return decoder.decode(payload)
+    except msgspec.ValidationError as error:
+        raise FormatError(
+            f"{place} holds something that this release does not know ({error}); upgrade eventlog."
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CorruptionError(f"{place} is damaged: {error}.") from None

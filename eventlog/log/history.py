@@ -1,0 +1,245 @@
+"""Reads a thread's committed objects on demand, and never trusts a segment that could be a zombie.
+
+    t0  A knows segment 4, and stalls.
+    t1  B commits 5. Compaction covers 1 to 5, waits out the grace period, and deletes the segments.
+    t2  A creates "5". The store accepts it, because the name is free.
+    t3  A reader that listed at t0 gets A's "5".
+
+So a segment counts only if it was read soon enough after a listing with no cover for it, or before another such
+listing.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+from eventlog import limits
+from eventlog.cache import Cache
+from eventlog.errors import CorruptionError, PrunedError
+from eventlog.log.format import Block, Commit, Logged, Snapshot, decode_snapshot
+from eventlog.log.head import Head
+from eventlog.log.layout import GoneError, Layout, list_covered
+from eventlog.log.names import Names, Part
+from eventlog.log.objects import Objects
+from eventlog.values.reader import Reader
+from eventlog.values.wire import INDEX_BITS, INDEX_MASK, Node, Ref
+
+T = TypeVar("T")
+
+_BLOCKS_BYTES = 192 * limits.MIB
+_BATCH_BYTES = 32 * limits.MIB
+_BATCH_OBJECTS = 96
+_READ_AHEAD_SEGMENTS = 4096
+_RELISTS = 50
+_MISSES_OF_ONE_OBJECT = 3
+
+
+class History:
+    """Thread-safe without a lock: all that it holds is immutable, and losing an entry costs only a request."""
+
+    def __init__(self, objects: Objects, names: Names) -> None:
+        self.objects = objects
+        self.names = names
+        self.values = Reader(self.node, self._place_of)
+        self.flattened: dict[Ref, bytes] = {}  # The nodes of the snapshot that the head was restored from.
+        self._flattened_bytes = 0
+        self._layout: Layout | None = None
+        self._blocks: Cache[int, Block] = Cache(_BLOCKS_BYTES)
+        self._bottom: tuple[Part, Snapshot] | None = None
+        self._read_ahead = 0
+
+    @property
+    def size_bytes(self) -> int:
+        bottom_bytes = 400 * len(self._bottom[1].nodes) if self._bottom else 0
+        return self._blocks.size_bytes + self.values.containers.size_bytes + self._flattened_bytes + bottom_bytes
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout or self.relist()
+
+    def relist(self) -> Layout:
+        self._layout = layout = Layout.fetch(self.objects, self.names)
+        return layout
+
+    def using(self, read: Callable[[Layout], T], layout: Layout | None = None) -> T:
+        """Run `read`, with a new listing each time that it finds an object gone. One that stays gone is damage."""
+        layout = layout or self.layout
+        missed: list[str] = []
+        while True:
+            try:
+                return read(layout)
+            except GoneError as gone:
+                missed.append(gone.name)
+                if missed.count(gone.name) >= _MISSES_OF_ONE_OBJECT or len(missed) >= _RELISTS:
+                    raise CorruptionError(f"{self.objects.place(gone.name)} is missing.") from None
+            layout = self.relist()
+
+    def remember(self, block: Block) -> None:
+        share = block.size_bytes // len(block.commits) + 200
+        for number, commit in enumerate(block.commits, block.first):
+            self._blocks.put(number, block, share + 50 * len(commit.nodes) + 300 * len(commit.entries))
+
+    def cached(self, number: int) -> Block | None:
+        return self._blocks.get(number)
+
+    def read_block(self, part: Part) -> Block | None:
+        """One object as it is. For a segment, the caller must rule out a zombie."""
+        payload = self.objects.read(part.name)
+        return None if payload is None else Block.decode(self.objects.place(part.name), part.first, part.last, payload)
+
+    def read_snapshot(self, part: Part) -> Snapshot:
+        if self._bottom and self._bottom[0] == part:
+            return self._bottom[1]
+        payload = self.objects.read(part.name)
+        if payload is None:
+            raise GoneError(part.name)
+        snapshot = decode_snapshot(self.objects.place(part.name), payload)
+        if part.cover:
+            self._bottom = (part, snapshot)
+        return snapshot
+
+    def restore(self, part: Part, snapshot: Snapshot) -> Head:
+        self.flattened = snapshot.nodes
+        self._flattened_bytes = sum(map(len, snapshot.nodes.values())) + 120 * len(snapshot.nodes)
+        return Head.restore(self.objects.place(part.name), snapshot)
+
+    def fetch(self, layout: Layout, parts: list[Part], *also: Callable[[], object]) -> list[Block]:
+        """These objects, in one round of requests that `also` may join."""
+        calls: list[Callable[[], object]] = [partial(self.read_block, part) for part in parts]
+        found = self.objects.together([*calls, *also])
+        blocks = [block for block in found[: len(parts)] if isinstance(block, Block)]
+        if len(blocks) < len(parts):
+            raise GoneError(parts[found.index(None)].name)
+        oldest = next((part for part in parts if part.kind == "segment"), None)
+        if oldest and not self.objects.fresh(layout.stamp) and list_covered(self.objects, self.names)[0] >= oldest.last:
+            raise GoneError(oldest.name)
+        for block in blocks:
+            self.remember(block)
+        return blocks
+
+    def blocks(self, first: int, last: int) -> Iterator[Block]:
+        """Blocks that hold these segments, in order, read a batch at a time. The outer ones may hold more."""
+        number = first
+        while number <= last:
+            cached = self._blocks.get(number)
+            for block in [cached] if cached else self.using(partial(self._fetch_from, number, last)):
+                yield block
+                number = block.last + 1
+
+    def _fetch_from(self, first: int, last: int, layout: Layout) -> list[Block]:
+        if first < layout.first:
+            raise PrunedError(f"That part of {self.objects.place(self.names.home)} was pruned or deleted.")
+        layout.complete()
+        stop = next((n - 1 for n in range(first + 1, min(last, first + 64) + 1) if self._blocks.get(n)), last)
+        return self.fetch(layout, next(batches(layout.tile(first, min(stop, first + (1 << 16))))))
+
+    def commits(self, first: int, last: int) -> Iterator[tuple[int, Commit]]:
+        """Each segment's number and commit, in order."""
+        for block in self.blocks(first, last):
+            stop = min(last, block.last)
+            yield from enumerate(block.commits[first - block.first : stop + 1 - block.first], first)
+            first = stop + 1
+
+    def commit(self, number: int) -> Commit:
+        block = self._blocks.get(number) or next(self.blocks(number, number))
+        return block.commits[number - block.first]
+
+    def head_at(self, number: int) -> Head:
+        """The thread as of any segment that is still kept, by replay alone: no snapshot is trusted."""
+
+        def oldest(layout: Layout) -> Head:
+            if layout.bottom is None:
+                return Head()
+            if layout.bottom.last > number:
+                raise PrunedError(f"That part of {self.objects.place(self.names.home)} was pruned or deleted.")
+            return Head.restore(self.objects.place(layout.bottom.name), self.read_snapshot(layout.bottom))
+
+        head = self.using(oldest)
+        for block in self.blocks(head.number + 1, number):
+            head.advance(block, number)
+        return head
+
+    def bottom(self) -> Snapshot | None:
+        """The floor or tombstone that the kept history starts from."""
+        return self.using(lambda layout: self.read_snapshot(layout.bottom) if layout.bottom else None)
+
+    def number_of(self, seq: int, base: int, last: int) -> int:
+        """The segment that holds event `seq` of the generation that lies after `base` and up to `last`."""
+
+        def search(layout: Layout) -> int:
+            layout.complete()
+            bottom = layout.bottom
+            if bottom and bottom.last > base and (bottom.kind == "tombstone" or seq <= bottom.seq):
+                raise PrunedError(f"Event {seq} of {self.objects.place(self.names.home)} was pruned or deleted.")
+            # Packs' names hold their last seq, which narrows the search without a request.
+            known = [pack for pack in layout.packs if base < pack.last <= last]
+            low = max([pack.last + 1 for pack in known if pack.seq < seq] + [base + 1, layout.first])
+            high = min([pack.last for pack in known if pack.seq >= seq] + [last])
+            return low + bisect_left(range(low, high), seq, key=lambda number: self.commit(number).seq)
+
+        try:
+            return search(self.layout)
+        except PrunedError:
+            return search(self.relist())  # The search may have strayed below a floor that is new.
+
+    def entries(self, first_seq: int, last_seq: int, base: int, last: int) -> Iterator[Logged]:
+        """Events `first_seq` to `last_seq` of the generation that lies after `base` and up to `last`."""
+        if first_seq > last_seq:
+            return
+        first = self.number_of(first_seq, base, last)
+        stop = first if last_seq <= self.commit(first).seq else self.number_of(last_seq, base, last)
+        for _, commit in self.commits(first, stop):
+            start = commit.seq - len(commit.entries) + 1
+            for seq in range(max(start, first_seq), min(commit.seq, last_seq) + 1):
+                yield Logged(seq, commit.entries[seq - start])
+
+    def node(self, ref: Ref) -> Node:
+        flat = self.flattened.get(ref)
+        if flat is not None:
+            return flat
+        number = ref >> INDEX_BITS
+        block = self._blocks.get(number) or self.using(partial(self._fetch_around, number))
+        try:
+            if isinstance(block, Snapshot):
+                return block.nodes[ref]
+            return block.commits[number - block.first].nodes[ref & INDEX_MASK]
+        except LookupError:
+            if isinstance(block, Snapshot):
+                raise PrunedError(
+                    f"That part of {self.objects.place(self.names.home)} was pruned or deleted."
+                ) from None
+            raise CorruptionError(f"{block.place} lacks a value that a later event cites.") from None
+
+    def _fetch_around(self, number: int, layout: Layout) -> Block | Snapshot:
+        if layout.bottom and number < layout.first:
+            return self.read_snapshot(layout.bottom)
+        layout.complete()
+        # One value from the past usually means more, and round trips cost more than bytes: widen with each miss.
+        reach = self._read_ahead
+        if self.objects.store.remote:
+            self._read_ahead = min(4 * reach + 16, _READ_AHEAD_SEGMENTS)
+        tiles = layout.tile(max(layout.first, number - reach), max(number, min(layout.head, number + reach)))
+        wanted = [tile for tile in tiles if tile.first <= number <= tile.last or not self._blocks.get(tile.last)]
+        wanted.sort(key=lambda tile: max(tile.first - number, number - tile.last, 0))
+        nearest = sorted(next(batches(wanted)), key=lambda tile: tile.last)
+        return next(block for block in self.fetch(layout, nearest) if block.first <= number <= block.last)
+
+    def _place_of(self, ref: Ref | None) -> str:
+        block = None if ref is None or ref in self.flattened else self._blocks.get(ref >> INDEX_BITS)
+        return block.place if block else self.objects.place(self.names.home)
+
+
+def batches(parts: list[Part]) -> Iterator[list[Part]]:
+    """Groups that are small enough to request at once and hold in memory."""
+    batch: list[Part] = []
+    size_bytes = 0
+    for part in parts:
+        if batch and (len(batch) == _BATCH_OBJECTS or size_bytes + part.size_bytes > _BATCH_BYTES):
+            yield batch
+            batch, size_bytes = [], 0
+        batch.append(part)
+        size_bytes += part.size_bytes
+    yield batch

@@ -1,0 +1,253 @@
+"""One thread in one process. Calls that arrive during a commit share the next one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from eventlog import limits
+from eventlog.errors import ConflictError, EventLogError, OutcomeUnknownError
+from eventlog.log.cursor import Cursor
+from eventlog.log.format import Block, chain, encode_block
+from eventlog.log.head import Head
+from eventlog.log.history import History
+from eventlog.log.names import Names
+from eventlog.log.objects import Objects
+from eventlog.log.transaction import Transaction
+from eventlog.log.upkeep import Upkeep
+from eventlog.log.view import Past, View
+from eventlog.values.freeze import Freezer
+from eventlog.values.placer import CommitTooLargeError, Sharing
+from eventlog.values.wire import INDEX_BITS, Piece, encode
+
+T = TypeVar("T")
+
+_CONTENTION_LIMIT_S = 300
+_GROUP_CALLS = 1000
+_STREAK_COMMITS = 256
+_PAUSE_ROUND_TRIPS = 8
+
+
+class _Call:
+    __slots__ = ("alone", "build", "done", "error", "result")
+
+    def __init__(self, build: Callable[[Transaction], Any], alone: bool) -> None:
+        self.build = build
+        self.alone = alone
+        self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+
+class Journal:
+    def __init__(self, objects: Objects, key: str, thread_id: str | None) -> None:
+        self.objects = objects
+        self.names = Names(key)
+        self.thread_id = thread_id
+        self.history = History(objects, self.names)
+        self.freezer = Freezer()
+        self.upkeep = Upkeep(self.history, self._copy_head)
+        self.seen_root: Piece | None = None  # The state that some handle here last read or wrote.
+        self._cursor = Cursor(self.history)
+        self._lock = threading.Lock()  # Held while the head is read or changed.
+        self._turn = threading.Condition(threading.Lock())  # Guards the two fields below.
+        self._waiting: list[_Call] = []
+        self._leading = False
+        self._writer = objects.runtime.random_bytes(8)
+        self._counter = 0
+        self._sharing = Sharing()
+        self._epoch = (0, (0, 0))
+        self._shared_to = 0
+        self._streak = 0
+        self._last_sent = (objects.runtime.stamp(), 0.0)
+
+    @property
+    def size_bytes(self) -> int:
+        held = self.history.size_bytes + self._sharing.size_bytes + self._cursor.head.size_bytes
+        return 8192 + held + self.freezer.strings.size_bytes
+
+    @contextmanager
+    def reading(self) -> Iterator[View]:
+        """The latest commit.
+
+        Writers in this process wait until the block ends, so take pieces out and thaw them later.
+        """
+        with self._lock:
+            self._cursor.catch_up()
+            yield View(self.history, self._cursor.head, self._current_sharing())
+
+    def past(self) -> Past:
+        with self.reading() as view:
+            return Past(self.history, view.head)
+
+    def _copy_head(self) -> Head:
+        with self._lock:
+            return self._cursor.head.copy()
+
+    def commit(self, build: Callable[[Transaction], T], *, linger_s: float = 0, alone: bool = False) -> T:
+        """Run `build` on the latest state and commit what it wrote. Returns its result once that is durable.
+
+        `build` may run many times and on another thread, so it must have no effect outside the transaction and must
+        not call the journal. If it raises, nothing of it is written. With `linger_s`, it first waits that long for
+        another call to share a segment with.
+        """
+        call = _Call(build, alone)
+        with self._turn:
+            self._waiting.append(call)
+        try:
+            if linger_s:
+                with self._turn:
+                    self._turn.wait_for(lambda: call.done, linger_s)
+            while group := self._take_turn(call):
+                self._lead(group, call)
+        except BaseException:
+            with self._turn:
+                if call in self._waiting:
+                    self._waiting.remove(call)
+            raise
+        if call.error is not None:
+            raise call.error
+        return cast(T, call.result)
+
+    def _take_turn(self, call: _Call) -> list[_Call]:
+        with self._turn:
+            while self._leading and not call.done:
+                self._turn.wait()
+            if call.done:
+                return []
+            waiting, count = self._waiting, 1
+            while count < min(len(waiting), _GROUP_CALLS) and not (waiting[0].alone or waiting[count].alone):
+                count += 1
+            group, self._waiting, self._leading = waiting[:count], waiting[count:], True
+            return group
+
+    def _lead(self, group: list[_Call], own: _Call) -> None:
+        try:
+            with self._lock:
+                self._commit_group(group)
+        except BaseException as error:
+            failure = error if isinstance(error, Exception) else OutcomeUnknownError("The write was interrupted.")
+            for call in group:
+                call.error, call.done = failure, True
+            if failure is not error:
+                raise
+        finally:
+            with self._turn:
+                self._waiting[:0] = [call for call in group if not call.done]
+                self._leading = False
+                self._turn.notify_all()
+        if own.error is None:
+            self.upkeep.start_if_due()
+
+    def _commit_group(self, group: list[_Call]) -> None:
+        cursor, runtime = self._cursor, self.objects.runtime
+        self._let_others_in()
+        began = runtime.stamp()
+        latest = cursor.prepare()
+        losses = 0
+        while True:
+            transaction, taken = self._build(group)
+            if transaction.writes:
+                if self._send(transaction):
+                    break
+                losses += 1
+                if runtime.age_s(began) > _CONTENTION_LIMIT_S:
+                    raise ConflictError(
+                        f"Other writers kept thread {self.thread_id!r} busy for {_CONTENTION_LIMIT_S} s."
+                    )
+                if losses > 2:
+                    runtime.sleep(runtime.random_bytes(1)[0] / 255 * min(losses, 20) * 0.0005)
+                    cursor.catch_up()
+            elif latest:
+                break
+            else:
+                cursor.catch_up()  # A refusal or a no-op must rest on the latest state, as a commit does.
+            latest = True
+        for callback in transaction.callbacks:
+            callback()
+        for call in taken:
+            call.done = True
+
+    def _build(self, group: list[_Call]) -> tuple[Transaction, list[_Call]]:
+        """Run the calls in order. One that fails after writing spoils the transaction, so the others run again."""
+        self._learn_what_was_read()
+        failed: list[_Call] = []
+        while True:
+            now_us = int(self.objects.store.now() * 1e6)
+            transaction = Transaction(self.history, self._cursor.head, self._sharing, now_us)
+            for index, call in enumerate(group):
+                if call in failed:
+                    continue
+                writes, callbacks = transaction.writes, len(transaction.callbacks)
+                try:
+                    call.result, call.error = call.build(transaction), None
+                    if index and transaction.values.size_bytes > limits.COMMIT_BYTES // 2:
+                        return transaction, group[: index + 1]
+                except Exception as error:
+                    if isinstance(error, CommitTooLargeError) and writes:
+                        group = group[:index]  # It may fit in a segment of its own.
+                        break
+                    call.error = error
+                    del transaction.callbacks[callbacks:]
+                    if transaction.writes != writes:
+                        failed.append(call)
+                        break
+            else:
+                return transaction, group
+
+    def _send(self, transaction: Transaction) -> bool:
+        cursor, objects = self._cursor, self.objects
+        self._counter += 1
+        commit = transaction.finish(self._writer, self._counter, self.thread_id)
+        number, before = cursor.head.number + 1, cursor.head.hash
+        try:
+            canonical = encode(commit)
+        except UnicodeEncodeError as error:
+            raise EventLogError(f"A name in this commit is not valid Unicode: {error}") from None
+        if len(canonical) > limits.COMMIT_BYTES + limits.COMMIT_BYTES // 4:
+            raise CommitTooLargeError
+        after = chain(before, canonical)
+        name, payload = self.names.segment(number).name, encode_block(before, after, [canonical])
+        block = Block(objects.place(name), number, before, after, [commit], len(payload))
+        stamp = objects.runtime.stamp()
+        if not cursor.send(name, block, objects.wrap(name, payload)):
+            self._streak = 0
+            return False
+        self._last_sent = (objects.runtime.stamp(), objects.runtime.age_s(stamp))
+        transaction.values.publish()
+        self._shared_to = number
+        self.upkeep.committed(number, cursor.others_wrote)
+        cursor.others_wrote = False
+        return True
+
+    def _let_others_in(self) -> None:
+        """A loser must read before it can write again, so it never beats a writer that sends back to back."""
+        if self.objects.store.remote:
+            stamp, round_trip_s = self._last_sent
+            self._streak = self._streak + 1 if self.objects.runtime.age_s(stamp) < 2 * round_trip_s else 0
+            if self._streak >= _STREAK_COMMITS:
+                self._streak = 0
+                self.objects.runtime.sleep(min(1.0, _PAUSE_ROUND_TRIPS * round_trip_s))
+
+    def _current_sharing(self) -> Sharing:
+        head = self._cursor.head
+        if self._epoch != (head.generation, head.floor):
+            # Values that were dead at the floor, or belong to a deleted generation, must not be cited again.
+            self._epoch, self._sharing, self._shared_to = (head.generation, head.floor), Sharing(), 0
+        return self._sharing
+
+    def _learn_what_was_read(self) -> None:
+        """Share with what other writers stored, as far as it is in memory anyway."""
+        sharing, cursor = self._current_sharing(), self._cursor
+        head = cursor.head
+        if self._shared_to >= head.number:
+            return
+        oldest = max(head.base, head.floor[0]) + 1
+        if self._shared_to < cursor.read_from - 1 >= oldest - 1:
+            sharing.add_nodes(self.history.flattened.items())
+        for number in range(max(oldest, cursor.read_from, self._shared_to + 1), head.number + 1):
+            if block := self.history.cached(number):
+                sharing.add_nodes(enumerate(block.commits[number - block.first].nodes, number << INDEX_BITS))
+        self._shared_to = head.number

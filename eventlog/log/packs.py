@@ -1,0 +1,45 @@
+"""Writing packs: consecutive commits, compressed together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from eventlog.log.envelope import FAST, TIGHT
+from eventlog.log.format import chain, encode_block
+from eventlog.log.history import History
+from eventlog.log.names import Part
+
+
+class Link(NamedTuple):
+    """One commit's canonical bytes, with the chain's hash before it."""
+
+    number: int
+    seq: int
+    before: bytes
+    canonical: bytes
+
+
+def links(history: History, first: int, last: int) -> Iterator[Link]:
+    """These commits, each checked against the hashes that their writers stored."""
+    number, digest = first, None
+    for block in history.blocks(first, last):
+        if digest is None:
+            digest = block.hash_after(first - 1)
+        else:
+            block.require_link(number - 1, digest)
+        encoded = block.canonical()
+        while number <= min(last, block.last):
+            canonical = encoded[number - block.first]
+            yield Link(number, block.commits[number - block.first].seq, digest, canonical)
+            digest = block.after if number == block.last else chain(digest, canonical)
+            number += 1
+
+
+def write_pack(history: History, run: list[Link], rank: int = 0) -> Part:
+    """With a `rank` the pack is a cover, and is compressed harder since it stays."""
+    payload = encode_block(run[0].before, chain(run[-1].before, run[-1].canonical), [link.canonical for link in run])
+    part = history.names.pack(run[0].number, run[-1].number, run[-1].seq, len(payload), rank)
+    history.objects.write(part.name, payload, TIGHT if rank else FAST)
+    history.layout.add(part)
+    return part

@@ -1,0 +1,116 @@
+"""A tenant's threads: the journals that this process has open, and listing."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from heapq import merge
+from itertools import groupby, islice
+
+from eventlog import limits
+from eventlog.log.history import History
+from eventlog.log.journal import Journal
+from eventlog.log.names import TAIL, THREADS, Names, Part, from_key, to_key
+from eventlog.log.objects import Objects
+
+_JOURNALS_BYTES = 512 * limits.MIB
+_PEEKS_AT_ONCE = 64
+
+
+class Tenant:
+    def __init__(self, objects: Objects) -> None:
+        self.objects = objects
+        self.reset()
+        _tenants.add(self)
+
+    def reset(self) -> None:
+        """Forget every journal. A forked child must: it needs writer ids and locks of its own."""
+        self._lock = threading.Lock()
+        self._in_use: weakref.WeakValueDictionary[str, Journal] = weakref.WeakValueDictionary()
+        self._recent: dict[str, tuple[Journal, int]] = {}  # Oldest first, with the size last seen.
+        self._recent_bytes = 0
+
+    def journal(self, thread_id: str) -> Journal:
+        """The one journal that this process's handles on the thread share. Ask again for each use."""
+        with self._lock:
+            journal, size_bytes = self._recent.pop(thread_id, (None, 0))
+            if journal is None:
+                journal = self._in_use.get(thread_id) or Journal(self.objects, to_key(thread_id), thread_id)
+                self._in_use[thread_id] = journal
+                self._measure_latest()
+            self._recent[thread_id] = entry = (journal, journal.size_bytes)
+            self._recent_bytes += entry[1] - size_bytes
+            while self._recent_bytes > _JOURNALS_BYTES and len(self._recent) > 1:
+                self._recent_bytes -= self._recent.pop(next(iter(self._recent)))[1]
+            return journal
+
+    def _measure_latest(self) -> None:
+        """A journal grows after it is handed out, and one that is used once would never be measured."""
+        for thread_id, (journal, size_bytes) in list(islice(reversed(self._recent.items()), 8)):
+            self._recent[thread_id] = entry = (journal, journal.size_bytes)
+            self._recent_bytes += entry[1] - size_bytes
+
+    def open(self, key: str) -> Journal:
+        """A private, uncached journal, for jobs that pass over many threads."""
+        return Journal(self.objects, key, from_key(key))
+
+    def close(self) -> None:
+        with self._lock:
+            journals = list(self._in_use.values())
+            self._recent, self._recent_bytes = {}, 0
+        for journal in journals:
+            journal.upkeep.wait()
+
+    def newest(self, area: str, after: str = "") -> Iterator[tuple[str, Part]]:
+        """Each thread under `TAIL` or `THREADS` with its first listed object, skipping the rest of a long one."""
+        cursor, previous = f"{area}{after}/~" if after else "", None
+        while True:
+            page = self.objects.list(area, after=cursor, limit=1000 if self.objects.store.remote else 200)
+            for entry in page.entries:
+                key = entry.key.split("/")[1]
+                if key != previous and (part := Names(key).parse(entry.key)):
+                    previous = key
+                    yield key, part
+            if not page.more:
+                return
+            cursor = max(page.entries[-1].key, f"{area}{previous}/~" if previous else "")
+
+    def thread_ids(self) -> Iterator[str]:
+        """Every thread that has an event, in the order of their keys."""
+        if not self.objects.exists():
+            return
+        # The tail goes first: a thread that compaction takes out of it meanwhile has a cover by then.
+        tail = list(self.newest(TAIL))
+        listed = groupby(merge(tail, self.newest(THREADS), key=lambda item: item[0] + "/"), lambda item: item[0])
+        latest = ((key, max((part for _, part in found), key=lambda p: (p.last, p.cover))) for key, found in listed)
+        while batch := list(islice(latest, _PEEKS_AT_ONCE)):
+            peeked = self.objects.together([partial(self._has_events, *item) for item in batch])
+            for (key, _), has_events in zip(batch, peeked, strict=True):
+                thread_id = from_key(key)
+                if has_events is None or (has_events and thread_id is None):
+                    past = self.open(key).past()
+                    has_events, thread_id = past.seq > 0, past.thread_id
+                if has_events and thread_id is not None:
+                    yield thread_id
+
+    def _has_events(self, key: str, part: Part) -> bool | None:
+        """From the newest object alone, or None if that cannot tell."""
+        if part.kind == "segment":
+            block = History(self.objects, Names(key)).read_block(part)
+            return block.commits[0].seq > 0 if block else None
+        return None if not part.cover else part.kind != "tombstone" and part.seq > 0
+
+
+_tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+
+
+def _reset_all() -> None:
+    for tenant in list(_tenants):
+        tenant.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

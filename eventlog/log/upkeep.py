@@ -1,0 +1,138 @@
+"""The packs and snapshots that a writer adds in the background, so that resuming is fast if no job ever runs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from eventlog import limits
+from eventlog.errors import EventLogError, PrunedError
+from eventlog.log import snapshots
+from eventlog.log.head import Head
+from eventlog.log.history import History
+from eventlog.log.layout import list_covered
+from eventlog.log.names import Part
+from eventlog.log.packs import Link, links, write_pack
+
+FANOUT = 32
+_SPANS = (FANOUT**3, FANOUT**2, FANOUT)
+_PACK_BYTES = 32 * limits.MIB
+
+logger = logging.getLogger("eventlog")
+
+
+class Upkeep:
+    """All that it writes restates committed events, so failing, or doing it twice, loses nothing."""
+
+    def __init__(self, history: History, copy_head: Callable[[], Head]) -> None:
+        self._history = history
+        self._copy_head = copy_head
+        self._lock = threading.Lock()
+        self._running = False
+        self._future: Future[None] | None = None
+        self._due = False
+        self._first_commit = True
+        self._relist = False
+        self._considered = dict.fromkeys(_SPANS, 0)
+        self._measure_at_bytes = snapshots.SLACK_BYTES
+
+    def committed(self, number: int, others_wrote: bool) -> None:
+        """Whoever commits a multiple of the fan-out packs it. A new writer also makes up for one that died first."""
+        if self._first_commit:
+            layout = self._history.layout
+            packed = max([layout.covered, *(pack.last for pack in layout.packs)])
+            self._due, self._first_commit = number - packed > FANOUT + FANOUT // 4, False
+        elif others_wrote:
+            self._relist = True
+        self._due |= number % FANOUT == 0
+
+    def start_if_due(self) -> None:
+        if self._due:
+            with self._lock:
+                idle, self._running = not self._running, True
+            if idle:
+                self._future = self._history.objects.runtime.background(self._run)
+
+    def wait(self) -> None:
+        if self._future is not None:
+            self._future.result()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                self._running, self._due = self._due, False
+                if not self._running:
+                    return
+            try:
+                self._catch_up()
+            except PrunedError:
+                pass  # The thread was deleted or pruned meanwhile.
+            except Exception as error:
+                logger.warning("Could not pack %s; resuming it will be slower: %s", self._history.names.key, error)
+
+    def _catch_up(self) -> None:
+        history, head = self._history, self._copy_head()
+        if self._relist:
+            self._relist = False
+            history.relist()
+        history.layout.complete()
+        written = [part for span in _SPANS for part in self._pack(head, span)]
+        written += filter(None, [self._snapshot(head)])
+        if written and not history.objects.fresh(history.layout.stamp):
+            self._withdraw_if_dropped(written)
+
+    def _pack(self, head: Head, span: int) -> list[Part]:
+        history, written = self._history, []
+        oldest = max(head.base, head.floor[0], history.layout.covered) + 1
+        for last in range(max(self._considered[span], oldest - 1) // span * span + span, head.number + 1, span):
+            first = max(oldest, last - span + 1)
+            tiles = history.layout.tile(first, last)
+            if (
+                len(tiles) > 1
+                and sum(tile.size_bytes for tile in tiles) <= _PACK_BYTES
+                and (run := self._read(first, last))
+            ):
+                written.append(write_pack(history, run))
+                # Forgetting the packs inside the new one keeps this process's list short.
+                layout = history.layout
+                layout.packs = [p for p in layout.packs if p.cover or p.first < first or p.last > last] + written[-1:]
+            self._considered[span] = last
+        return written
+
+    def _read(self, first: int, last: int) -> list[Link]:
+        """Empty if the commits are too large for one pack: then requests are not what reading them costs."""
+        run, size_bytes = [], 0
+        for link in links(self._history, first, last):
+            size_bytes += len(link.canonical)
+            if size_bytes > _PACK_BYTES:
+                return []
+            run.append(link)
+        return run
+
+    def _snapshot(self, head: Head) -> Part | None:
+        """Only when replay would read twice what a snapshot holds, which keeps the total linear."""
+        layout = self._history.layout
+        latest = max((p for p in layout.snapshots if p.last > head.base), key=lambda part: part.last, default=None)
+        layout.snapshots = [latest] if latest else []
+        replay_bytes = head.total_bytes - (latest.size_bytes if latest else 0)
+        if replay_bytes <= self._measure_at_bytes or not head.exists:
+            return None
+        payload = snapshots.live_state(self._history, head)
+        worthwhile_bytes = 2 * len(payload) + snapshots.SLACK_BYTES
+        if replay_bytes <= worthwhile_bytes or len(payload) > limits.OBJECT_BYTES:
+            # Measuring reads the whole state, so it too must get rarer as the state grows.
+            self._measure_at_bytes = max(worthwhile_bytes, replay_bytes * 5 // 4)
+            return None
+        self._measure_at_bytes = worthwhile_bytes
+        return snapshots.write_snapshot(self._history, head, payload)
+
+    def _withdraw_if_dropped(self, written: list[Part]) -> None:
+        """A pack that lands after its thread was deleted and collected would keep the content for good."""
+        history = self._history
+        if list_covered(history.objects, history.names)[0] > history.layout.covered:
+            first_kept = history.relist().first
+            with suppress(EventLogError):  # An agent may lack the permission. Erasure looks for such objects.
+                history.objects.delete([part.name for part in written if part.last < first_kept])

@@ -1,0 +1,307 @@
+"""A thread: an append-only sequence of events, and the state that they add up to."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from datetime import datetime
+from functools import partial
+from typing import IO, Any, TypeVar, overload
+
+from eventlog.batch import Batch, Draft
+from eventlog.errors import ConflictError, InvalidInputError, PrunedError
+from eventlog.feed import Feed, check_seq
+from eventlog.log import artifacts, forks
+from eventlog.log.events import Change, Event, to_time_us
+from eventlog.log.handle import Handle
+from eventlog.log.runtime import off_loop
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import Past
+from eventlog.values.diff import edits
+from eventlog.values.types import Artifact
+from eventlog.values.wire import EMPTY_MAP, Piece
+
+T = TypeVar("T")
+
+At = int | datetime | None
+ArtifactSource = str | os.PathLike[str] | bytes | IO[bytes]
+
+
+class Thread:
+    """Get one from `EventLog.thread`. It is safe to share between threads, and keeps working after `os.fork`."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        # The state that `checkpoint` may replace. A new handle starts from what its log last saw.
+        self._seen_root = handle.journal.seen_root or EMPTY_MAP
+
+    @property
+    def id(self) -> str:
+        return self._handle.thread_id
+
+    def __repr__(self) -> str:
+        return f"Thread({self.id!r})"
+
+    def append(
+        self,
+        type: str,
+        data: Any = None,
+        *,
+        update: Mapping[str, Any] | None = None,
+        actor: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Event:
+        """Record what happened and apply `update` to the state. The event is durable when this returns."""
+        freezer = self._handle.journal.freezer
+        return self._commit([Draft(freezer, type, data, update, actor, metadata, expect, idempotency_key)])[0]
+
+    def checkpoint(
+        self,
+        state: Any,
+        *,
+        actor: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Event:
+        """Replace the whole state, storing only what is new.
+
+        Raises `ConflictError` if another writer changed the state since this handle last saw it.
+        """
+        freezer = self._handle.journal.freezer
+        draft = Draft(freezer, "checkpoint", None, state, actor, metadata, expect, idempotency_key, whole=True)
+        return self._commit([draft])[0]
+
+    @contextmanager
+    def batch(self) -> Iterator[Batch]:
+        """Many events in one commit, when the block ends: all of them, or none if it raises."""
+        batch = Batch(self._handle.journal.freezer)
+        try:
+            yield batch
+        finally:
+            drafts = batch._close()
+        batch.events = self._commit(drafts)
+
+    def _commit(self, drafts: list[Draft]) -> list[Event]:
+        def build(transaction: Transaction) -> list[Event]:
+            seen = transaction.local.get(self, self._seen_root)
+            events = []
+            for draft in drafts:
+                if first := draft.repeated(transaction):
+                    before = partial(Past(transaction.history, transaction.head).root_before, first)
+                    events.append(Event(self.id, first, transaction.history.values, before))
+                    continue
+                current = transaction.root() == seen or not transaction.seq
+                if draft.whole and not current and draft.expect is None:
+                    raise ConflictError(
+                        f"Another writer changed thread {self.id!r} since this handle last saw it. "
+                        "Read state() and try again."
+                    )
+                events.append(draft.add_to(transaction, self.id))
+                if current or draft.whole:
+                    seen = transaction.root()
+            transaction.local[self] = seen
+            transaction.on_commit(partial(self._saw, seen))
+            return events
+
+        return self._handle.commit(build) if drafts else []
+
+    def _saw(self, root: Piece) -> None:
+        self._seen_root = self._handle.journal.seen_root = root
+
+    @overload
+    def state(self, at: At = None) -> dict[str, Any]: ...
+    @overload
+    def state(self, at: At = None, *, model: type[T]) -> T: ...
+    def state(self, at: At = None, *, model: type[T] | None = None) -> Any:
+        """The latest state, or the state just after a seq or at a time. `model` is a pydantic model or a dataclass."""
+
+        def read(past: Past) -> Any:
+            state = past.values.thaw(root := past.root_at(_seq(past, at)))
+            if at is None:
+                self._saw(root)
+            return state
+
+        state = self._read(read)
+        if model is None:
+            return state
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(model).validate_python(state, by_name=True, by_alias=False)
+
+    def _read(self, read: Callable[[Past], T]) -> T:
+        try:
+            return read(self._past())
+        except PrunedError:
+            return read(self._past())  # It may have been pruned or deleted while being read.
+
+    def _past(self) -> Past:
+        with self._handle.reading() as view:
+            return Past(view.history, view.head)
+
+    def last_seq(self) -> int:
+        """The seq of the latest event, or 0. This is what `expect` takes."""
+        return self._past().seq
+
+    def events(
+        self,
+        start: int | None = None,
+        end: int | None = None,
+        *,
+        type: str | Collection[str] | None = None,
+        actor: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        follow: bool = False,
+    ) -> Iterator[Event]:
+        """Events in order; all bounds are inclusive. With `follow`, it waits for new ones."""
+        feed = Feed(self._handle, start, end, type, actor, since, until, follow)
+
+        def iterate() -> Iterator[Event]:
+            while not feed.finished:
+                if feed.wait_s:
+                    self._handle.tenant.objects.runtime.sleep(feed.wait_s)
+                yield from feed.page()
+
+        return iterate()
+
+    def diff(self, before: int | datetime, after: At = None) -> list[Change]:
+        """What differs between two states. Without `after`, up to the latest."""
+
+        def read(past: Past) -> list[Change]:
+            thaw = past.values.thaw
+            return [
+                Change(
+                    path, "added" if not old else "changed" if new else "removed", old and thaw(old), new and thaw(new)
+                )
+                for path, old, new in edits(
+                    past.values, past.root_at(_seq(past, before)), past.root_at(_seq(past, after))
+                )
+            ]
+
+        return self._read(read)
+
+    def fork(self, thread_id: str, at: At = None) -> Thread:
+        """Start a new thread from this one's state. Its first event, `fork`, records where it came from."""
+        fork = Thread(Handle(self._handle.tenant, thread_id))
+        fork._saw(self._read(lambda past: forks.fork(self._handle, past, _seq(past, at), fork._handle)))
+        return fork
+
+    def delete(self) -> None:
+        """Remove the thread and its artifacts. Other handles that have used it can no longer write."""
+        self._handle.delete()
+
+    def put_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
+        """Stream a file (a path, an open binary file or bytes) into the thread. Keep the result in the state."""
+        if isinstance(source, str | os.PathLike):
+            with open(source, "rb") as file:
+                return artifacts.store(self._handle, file, name or os.path.basename(source))
+        return artifacts.store(self._handle, io.BytesIO(source) if isinstance(source, bytes) else source, name)
+
+    def open_artifact(self, artifact: Artifact | Mapping[str, Any]) -> io.BufferedReader:
+        """A seekable binary file. A model's field gives the reference back as a dict, which works too."""
+        digest = artifact.get("sha256") if isinstance(artifact, Mapping) else getattr(artifact, "sha256", None)
+        if not isinstance(digest, str):
+            raise InvalidInputError(f"Expected an Artifact from put_artifact, not {artifact!r:.60}.")
+        return artifacts.open_stored(self._handle, digest)
+
+    async def aappend(
+        self,
+        type: str,
+        data: Any = None,
+        *,
+        update: Mapping[str, Any] | None = None,
+        actor: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Event:
+        return await off_loop(
+            self.append,
+            type,
+            data,
+            update=update,
+            actor=actor,
+            metadata=metadata,
+            expect=expect,
+            idempotency_key=idempotency_key,
+        )
+
+    async def acheckpoint(
+        self,
+        state: Any,
+        *,
+        actor: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect: int | None = None,
+        idempotency_key: str | None = None,
+    ) -> Event:
+        return await off_loop(
+            self.checkpoint, state, actor=actor, metadata=metadata, expect=expect, idempotency_key=idempotency_key
+        )
+
+    @asynccontextmanager
+    async def abatch(self) -> AsyncIterator[Batch]:
+        batch = Batch(self._handle.journal.freezer)
+        try:
+            yield batch
+        finally:
+            drafts = batch._close()
+        batch.events = await off_loop(self._commit, drafts)
+
+    @overload
+    async def astate(self, at: At = None) -> dict[str, Any]: ...
+    @overload
+    async def astate(self, at: At = None, *, model: type[T]) -> T: ...
+    async def astate(self, at: At = None, *, model: type[T] | None = None) -> Any:
+        return await off_loop(lambda: self.state(at) if model is None else self.state(at, model=model))
+
+    async def alast_seq(self) -> int:
+        return await off_loop(self.last_seq)
+
+    async def aevents(
+        self,
+        start: int | None = None,
+        end: int | None = None,
+        *,
+        type: str | Collection[str] | None = None,
+        actor: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        follow: bool = False,
+    ) -> AsyncIterator[Event]:
+        import asyncio
+
+        feed = Feed(self._handle, start, end, type, actor, since, until, follow)
+        while not feed.finished:
+            await asyncio.sleep(feed.wait_s)
+            for event in await off_loop(feed.page):
+                yield event
+
+    async def adiff(self, before: int | datetime, after: At = None) -> list[Change]:
+        return await off_loop(self.diff, before, after)
+
+    async def afork(self, thread_id: str, at: At = None) -> Thread:
+        return await off_loop(self.fork, thread_id, at)
+
+    async def adelete(self) -> None:
+        await off_loop(self.delete)
+
+    async def aput_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
+        return await off_loop(self.put_artifact, source, name=name)
+
+    async def aopen_artifact(self, artifact: Artifact | Mapping[str, Any]) -> AsyncIterator[bytes]:
+        """The artifact's bytes, a chunk at a time."""
+        with await off_loop(self.open_artifact, artifact) as file:
+            while chunk := await off_loop(file.read, artifacts.CHUNK_BYTES):
+                yield chunk
+
+
+def _seq(past: Past, at: At) -> int:
+    if at is None:
+        return past.seq
+    return past.seq_at(to_time_us(at)) if isinstance(at, datetime) else check_seq(at, "at")

@@ -1,0 +1,88 @@
+"""An immutable copy of a value, ready to be placed in a segment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eventlog.values.wire import INLINE_BYTES, Piece, ext, header
+
+LEAF, LIST, MAP, WRAP, KNOWN = range(5)
+
+
+class Tree:
+    """A frozen value too long to be inline.
+
+    `data` is a leaf's bytes, a map's keys, a wrapper's (code, prefix) or a known value's fallback.
+    `placed` remembers where a commit put it, so that placing it again costs nothing.
+    """
+
+    __slots__ = ("data", "height", "kind", "parts", "placed", "size_bytes")
+
+    def __init__(self, kind: int, data: Any, parts: Sequence[Frozen], size_bytes: int, height: int) -> None:
+        self.kind = kind
+        self.data = data
+        self.parts = parts
+        self.size_bytes = size_bytes
+        self.height = height
+        self.placed: tuple[object, Piece] = (None, b"")
+
+
+Frozen = bytes | Tree
+"""Bytes are a finished piece."""
+
+
+def leaf(body: bytes) -> Frozen:
+    return body if len(body) <= INLINE_BYTES else Tree(LEAF, body, (), len(body), 0)
+
+
+def container(parts: list[Frozen], keys: list[bytes] | None = None) -> Frozen:
+    """A list of these parts, or with `keys` (each already encoded) a map."""
+    size = height = 0
+    inline = True
+    for part in parts:
+        if isinstance(part, bytes):
+            size += len(part)
+        else:
+            inline = False
+            size += part.size_bytes
+            if part.height > height:
+                height = part.height
+    if keys is not None:
+        size += sum(map(len, keys))
+    tree = Tree(LIST if keys is None else MAP, keys, parts, size + 1, height + 1)
+    return flatten(tree) if inline and size < INLINE_BYTES - 2 else tree
+
+
+def wrap(code: int, inner: Frozen, prefix: bytes = b"") -> Frozen:
+    """An extension whose payload is `prefix` and then the piece for `inner`."""
+    if isinstance(inner, Tree):
+        return Tree(WRAP, (code, prefix), (inner,), inner.size_bytes + len(prefix), inner.height)
+    return leaf(ext(code, prefix + inner))
+
+
+def known(piece: Piece, epoch: object, freeze_again: Callable[[], Frozen]) -> Frozen:
+    """A value that was read from `piece` during `epoch`.
+
+    A prune or a delete ends an epoch and may drop the nodes behind the piece; `freeze_again` then supplies the value.
+    """
+    tree = Tree(KNOWN, freeze_again, (), len(piece), 0)
+    tree.placed = (epoch, piece)
+    return tree
+
+
+def flatten(value: Frozen) -> bytes:
+    """The whole value as one run of MessagePack."""
+    if isinstance(value, bytes):
+        return value
+    if value.kind == LEAF:
+        return bytes(value.data)
+    if value.kind == KNOWN:
+        return flatten(value.data())
+    parts = [part if isinstance(part, bytes) else flatten(part) for part in value.parts]
+    if value.kind == WRAP:
+        code, prefix = value.data
+        return ext(code, prefix + parts[0])
+    if value.kind == MAP:
+        return header(True, len(parts)) + b"".join(map(bytes.__add__, value.data, parts))
+    return header(False, len(parts)) + b"".join(parts)
