@@ -1,0 +1,24 @@
+"""The `eventlog` command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# Command name -> "module:attribute" in this package, in the order of --help. The attribute is a function, or a
+# `typer.Typer` for a group of subcommands.
+COMMANDS: dict[str, str] = {
+    # Reading
+    # Writing
+    # Runs
+    # Upkeep
+}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    try:
+        from eventlog.cli.app import run
+
+        return run(COMMANDS, args)
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,114 @@
+"""Builds the Typer application, and turns every failure into a short message and an exit status."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from eventlog.cli import output
+from eventlog.errors import EventLogError
+
+FAILED = 1
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        output.line(f"eventlog {version('agent-eventlog')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """An event-sourced checkpoint log for AI agents, in a folder or an S3 bucket."""
+
+
+def build(commands: Mapping[str, str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_root)
+    for name, target in commands.items():
+        module, _, attribute = target.partition(":")
+        command = getattr(import_module(f"eventlog.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def run(commands: Mapping[str, str], args: Sequence[str] | None) -> int:
+    args = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if args[0] in commands:  # Loading only the command that was asked for keeps start-up quick.
+        commands = {args[0]: commands[args[0]]}
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _invoke(typer.main.get_command(build(commands)), args)
+    except (KeyboardInterrupt, typer.Abort):
+        output.error("Interrupted.")
+        return INTERRUPTED
+    except typer.Exit as stop:
+        return stop.exit_code
+    except BrokenPipeError:
+        _drop_stdout()
+        return PIPE_CLOSED
+    except Exception as error:
+        if os.environ.get("EVENTLOG_DEBUG"):
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_stdout()
+        output.error(_explain(error))
+        return int(getattr(error, "exit_code", FAILED))
+    return 0
+
+
+def _invoke(command: Any, args: list[str]) -> None:
+    try:
+        with command.make_context("eventlog", args) as context:
+            command.invoke(context)
+    except typer.Exit:
+        sys.stdout.flush()
+        raise
+    sys.stdout.flush()
+
+
+def _drop_stdout() -> None:
+    """Otherwise Python fails again, with a traceback, when it flushes at exit."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, EventLogError):
+        return str(error)
+    if hasattr(error, "format_message"):  # The parser's errors, whose classes differ between Typer's releases.
+        path = getattr(getattr(error, "ctx", None), "command_path", "eventlog")
+        return f"{error.format_message()}\nSee '{path} --help'."
+    if isinstance(error, OSError):
+        reason = error.strerror or str(error)
+        return f"{error.filename}: {reason}." if error.filename else f"{reason}."
+    if isinstance(error, MemoryError):
+        return "Out of memory."
+    reason = " ".join(str(error).split())
+    return f"Unexpected {type(error).__name__}: {reason}\nSet EVENTLOG_DEBUG=1 to see where it came from."

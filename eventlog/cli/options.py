@@ -1,0 +1,67 @@
+"""The options that commands share, and opening what they name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from eventlog.errors import InvalidInputError
+from eventlog.front import EventLog
+from eventlog.thread import Thread
+
+DEFAULT_STORE = ".eventlog"
+DEFAULT_TENANT = "default"
+
+StoreOption = Annotated[
+    str, typer.Option("--store", envvar="EVENTLOG_STORE", metavar="STORE", help="A folder or s3://bucket/prefix.")
+]
+TenantOption = Annotated[
+    str, typer.Option("--tenant", envvar="EVENTLOG_TENANT", metavar="NAME", help="The tenant within the store.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ThreadArgument = Annotated[str, typer.Argument(metavar="THREAD", help="The thread's id.", show_default=False)]
+
+
+@contextmanager
+def open_log(store: str, tenant: str, *, create: bool = False) -> Iterator[EventLog]:
+    """Without `create`, a store or tenant that was never written to is an error: it is most likely mistyped."""
+    log = EventLog(store, tenant=tenant)
+    objects = log._tenant.objects
+    if not create and not objects.exists():
+        if objects.store.list("", limit=1).entries:
+            raise InvalidInputError(
+                f"{objects.store.url} has no log for tenant {tenant!r}. Check --store and --tenant."
+            )
+        raise InvalidInputError(f"There is no log at {objects.store.url}. Check --store or EVENTLOG_STORE.")
+    yield log
+    log.close()  # Not after an error or Ctrl-C: it only waits for packing, which anyone can finish later.
+
+
+def existing_thread(log: EventLog, thread_id: str) -> Thread:
+    thread = log.thread(thread_id)
+    if not thread.last_seq():
+        raise InvalidInputError(f"There is no thread {thread_id!r}. 'eventlog threads' lists them.")
+    return thread
+
+
+def parse_time(text: str, name: str) -> datetime:
+    """ISO 8601. A time without a zone is UTC, like every time that the command prints."""
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidInputError(f"{name} takes a time such as 2026-03-01T14:30:00Z, not {text!r}.") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def parse_at(text: str, name: str) -> int | datetime:
+    """A seq or a time."""
+    if text.isascii() and text.isdigit() and len(text) < 20:
+        return int(text)
+    try:
+        return parse_time(text, name)
+    except InvalidInputError:
+        raise InvalidInputError(f"{name} takes a seq or a time such as 2026-03-01T14:30:00Z, not {text!r}.") from None
