@@ -1,0 +1,63 @@
+"""Bytes stored at N and 4N steps by each adapter, after compaction, beside the framework's own store.
+
+python -m benchmarks.adapters [--steps N] [FRAMEWORK ...]
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.frameworks import DISTRIBUTIONS, call, interpreter
+from eventlog import EventLog
+from tests.support.environment import go_offline
+
+ADAPTERS = [framework for framework in DISTRIBUTIONS if framework != "langgraph"]
+GROWTH_TARGET = 5
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def measure(framework, steps, scratch, function="run"):
+    """Bytes at `steps` and at four times as many. Ours are the whole store: the log and its audit table."""
+    folders = {count: Path(scratch, f"{framework}-{function}-{count}") for count in (steps, 4 * steps)}
+    for folder in folders.values():
+        folder.mkdir()
+    call(framework, *[(function, str(folder), count) for count, folder in folders.items()])
+    if function == "run":
+        for folder in folders.values():
+            with EventLog(folder) as log:
+                log.compact()
+    return [folder_bytes(folder) for folder in folders.values()]
+
+
+def _cells(small_bytes, large_bytes):
+    return f"{small_bytes / 1000:,.0f} kB | {large_bytes / 1000:,.0f} kB | {large_bytes / small_bytes:.1f}x"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frameworks", nargs="*", default=ADAPTERS)
+    parser.add_argument("--steps", type=int, default=25)
+    arguments = parser.parse_args()
+    go_offline()
+    steps, missed = arguments.steps, False
+    sizes = f"{steps} steps | {4 * steps} steps | Growth"
+    print(f"| Adapter | {sizes} (target: {GROWTH_TARGET}x or less) | Its own store | {sizes} |\n{'|---' * 8}|")
+    for framework in arguments.frameworks:
+        if interpreter(framework) is None:
+            print(f"| `{framework}` | not installed |")
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            ours = measure(framework, steps, scratch)
+            (own_store,) = call(framework, ("OWN_STORE",))
+            own = _cells(*measure(framework, steps, scratch, "run_own")) if own_store else "| |"
+        print(f"| `{framework}` | {_cells(*ours)} | {own_store or 'none'} | {own} |", flush=True)
+        missed |= ours[1] > GROWTH_TARGET * ours[0]
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
