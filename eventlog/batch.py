@@ -67,7 +67,7 @@ class Draft:
             and same(thaw(entry.data), thaw(flatten(self.data)))
             and same(thaw(entry.root if self.whole else entry.update), thaw(wire.join(True, operations)))
         ):
-            raise ConflictError(
+            raise InvalidInputError(
                 f"Idempotency key {self.idempotency_key!r} belongs to event {first.seq}, whose content differs."
             )
         return first

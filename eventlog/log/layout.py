@@ -77,7 +77,8 @@ class Layout:
             self._take(self._objects.list(self._names.home, after=after))
 
     def add(self, part: Part) -> None:
-        self.head = max(self.head, part.last)
+        # A cover's rank is a committed segment too, so losing the covers after it shows as damage.
+        self.head = max(self.head, part.last, part.rank)
         if part.cover:
             self.covered = max(self.covered, part.last)
         if part.kind == "pack":
