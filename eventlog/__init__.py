@@ -3,9 +3,11 @@
 from eventlog.errors import (
     ConflictError,
     CorruptionError,
+    EncryptionKeyError,
     EventLogError,
     OutcomeUnknownError,
     PrunedError,
+    ReadOnlyError,
     StoreError,
 )
 from eventlog.front import EventLog
@@ -17,6 +19,7 @@ __all__ = [
     "Artifact",
     "ConflictError",
     "CorruptionError",
+    "EncryptionKeyError",
     "Event",
     "EventLog",
     "EventLogError",
@@ -24,6 +27,7 @@ __all__ = [
     "Merge",
     "OutcomeUnknownError",
     "PrunedError",
+    "ReadOnlyError",
     "Remove",
     "StoreError",
     "Thread",

@@ -39,3 +39,11 @@ class StoreError(EventLogError):
 
 class StoreUnavailableError(StoreError):
     """The store did not answer, even after retries. Trying later may work."""
+
+
+class EncryptionKeyError(EventLogError):
+    """The key is wrong or missing, or the tenant is not encrypted. The data is not damaged."""
+
+
+class ReadOnlyError(EventLogError):
+    """The log was opened read-only. Nothing was written."""

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from eventlog.errors import InvalidInputError
 from eventlog.log.handle import Handle
+from eventlog.log.masters import Key, KeyArgument, parse_masters
 from eventlog.log.objects import Objects
 from eventlog.log.runtime import off_loop
 from eventlog.log.tenant import Tenant
 from eventlog.store import Store, open_store
 from eventlog.thread import Thread
+from eventlog.values.redaction import Redaction, Rule
 
 
 class EventLog:
     """One tenant's threads in a folder or under `s3://bucket/prefix`.
 
-    Opening it sends no request and creates nothing.
+    Opening it sends no request and creates nothing. `key` (by default `EVENTLOG_KEY`; False for none) encrypts the
+    tenant. `redact` lists field names and compiled patterns whose values are never stored.
     """
 
     def __init__(
@@ -25,10 +29,15 @@ class EventLog:
         store: str | os.PathLike[str] | Store = ".eventlog",
         *,
         tenant: str = "default",
+        key: KeyArgument = None,
+        redact: Iterable[Rule] = (),
+        read_only: bool = False,
         s3_client: Any = None,
         s3_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._tenant = Tenant(Objects(open_store(store, s3_client=s3_client, s3_options=s3_options), tenant))
+        opened = open_store(store, s3_client=s3_client, s3_options=s3_options)
+        masters, redaction = parse_masters(key), Redaction(() if redact is None else redact)
+        self._tenant = Tenant(Objects(opened, tenant, masters=masters, redaction=redaction, read_only=read_only))
 
     def __repr__(self) -> str:
         objects = self._tenant.objects
@@ -44,6 +53,16 @@ class EventLog:
 
     async def athreads(self, prefix: str = "") -> list[str]:
         return await off_loop(self.threads, prefix)
+
+    def rotate_key(self, new_key: Key) -> None:
+        """Make `new_key` the only master key that opens this tenant. No data is rewritten."""
+        masters = parse_masters(new_key or "", "The new key")
+        if len(masters) > 1:
+            raise InvalidInputError("Give one new key.")
+        self._tenant.objects.rotate_key(masters[0])
+
+    async def arotate_key(self, new_key: Key) -> None:
+        await off_loop(self.rotate_key, new_key)
 
     def close(self) -> None:
         """Wait for background packing and free the caches. Events are durable without it, and the log stays usable."""

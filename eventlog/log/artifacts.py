@@ -36,7 +36,7 @@ def store(handle: Handle, source: IO[bytes], name: str | None = None) -> Artifac
             objects.write(chunks[-1], chunk)
             digest.update(chunk)
             size_bytes += len(chunk)
-        record = handle.journal.freezer.freeze([size_bytes, upload])
+        record = handle.journal.freezer.freeze([size_bytes, upload], redact=False)
         needed = True  # From here on only a definite answer may take the chunks away.
         try:
             needed = handle.commit(lambda transaction: transaction.put_if_absent(SPACE, digest.hexdigest(), record))

@@ -1,21 +1,28 @@
-"""The outside of every stored object: format version, a checksum bound to its name, and zstd."""
+"""The outside of every stored object: format version, a checksum bound to its name, encryption and zstd."""
 
 from __future__ import annotations
 
 import threading
+from typing import TYPE_CHECKING
 from zlib import crc32
 
 import zstandard
 
 from eventlog import limits
 from eventlog.errors import CorruptionError, FormatError
+from eventlog.log.cipher import DataKey
 from eventlog.log.format import VERSION
 
+if TYPE_CHECKING:
+    from eventlog.log.keyring import Keyring
+
 FAST, TIGHT = 3, 12
+LAST_KEY_ID = 65535
 
 _MAGIC = b"EVL"
-_PLAIN = 0
+_PLAIN, _ENCRYPTED = 0, 1
 _HEADER_BYTES = 9
+_KEY_ID_BYTES = 2
 
 
 class _Contexts(threading.local):
@@ -42,26 +49,38 @@ def decompress(place: str, frame: bytes | memoryview) -> bytes:
         raise CorruptionError(f"{place} is damaged: {error}.") from None
 
 
-class Envelope:
+def wrap(name: str, payload: bytes, level: int = FAST, key: DataKey | None = None) -> bytes:
     """`name` is the object's key inside its tenant, so an object that was moved no longer opens."""
+    head, body = _MAGIC + bytes((VERSION, _PLAIN if key is None else _ENCRYPTED)), compress(payload, level)
+    if key is not None:
+        body = key.id.to_bytes(_KEY_ID_BYTES) + key.cipher(name).encrypt(body, _associated(key, name, head))
+    return b"".join((head, _checksum(name, head, body), body))
 
-    def wrap(self, name: str, payload: bytes, level: int = FAST) -> bytes:
-        head, frame = _MAGIC + bytes((VERSION, _PLAIN)), compress(payload, level)
-        return b"".join((head, _checksum(name, head, frame), frame))
 
-    def unwrap(self, name: str, place: str, data: bytes) -> bytes:
-        head, frame = data[:5], memoryview(data)[_HEADER_BYTES:]
-        if len(data) < _HEADER_BYTES or not data.startswith(_MAGIC):
-            raise CorruptionError(f"{place} is damaged: it is not an eventlog object.")
-        if data[5:_HEADER_BYTES] != _checksum(name, head, frame):
-            # Every version keeps this checksum, so a flipped version byte is told from a newer format.
-            newer = f" (or it is in the newer format {head[3]})" if head[3] > VERSION else ""
-            raise CorruptionError(f"{place} is damaged or was moved: its checksum is wrong{newer}.")
-        if head[3:] != bytes((VERSION, _PLAIN)):
-            raise FormatError(
-                f"{place} is in a newer format ({head[3]}.{head[4]}) than this release reads; upgrade eventlog."
-            )
-        return decompress(place, frame)
+def unwrap(name: str, place: str, data: bytes, keyring: Keyring | None = None) -> bytes:
+    head, body = data[:5], memoryview(data)[_HEADER_BYTES:]
+    if len(data) < _HEADER_BYTES or not data.startswith(_MAGIC):
+        raise CorruptionError(f"{place} is damaged: it is not an eventlog object.")
+    if data[5:_HEADER_BYTES] != _checksum(name, head, body):
+        # Every version keeps this checksum, so a flipped version byte is told from a newer format.
+        newer = f" (or it is in the newer format {head[3]})" if head[3] > VERSION else ""
+        raise CorruptionError(f"{place} is damaged or was moved: its checksum is wrong{newer}.")
+    if head[3] != VERSION or head[4] not in (_PLAIN, _ENCRYPTED):
+        raise FormatError(
+            f"{place} is in a newer format ({head[3]}.{head[4]}) than this release reads; upgrade eventlog."
+        )
+    if keyring is None:
+        if head[4] == _ENCRYPTED:
+            raise CorruptionError(f"{place} is encrypted, but its tenant's format.json does not say so.")
+        return decompress(place, body)
+    if head[4] == _PLAIN:
+        raise CorruptionError(f"{place} is refused: it is a plain object in an encrypted tenant.")
+    key = keyring.get(int.from_bytes(body[:_KEY_ID_BYTES]), place)
+    return decompress(place, key.cipher(name).decrypt(body[_KEY_ID_BYTES:], _associated(key, name, head), place))
+
+
+def _associated(key: DataKey, name: str, head: bytes) -> bytes:
+    return head + f"{key.tenant}/{name}".encode()
 
 
 def _checksum(name: str, head: bytes, body: bytes | memoryview) -> bytes:

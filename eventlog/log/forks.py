@@ -24,7 +24,7 @@ def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
     root, transfer, freezer = past.root_at(seq), Transfer(past.values), target.journal.freezer
     channels = {channel: Encoded(transfer.freeze(piece)) for channel, piece in past.values.fields(root).items()}
     update = freezer.update(channels, whole=True)
-    origin = freezer.freeze({"thread_id": source.thread_id, "seq": seq, "generation": past.generation})
+    origin = freezer.freeze({"thread_id": source.thread_id, "seq": seq, "generation": past.generation}, redact=False)
     if digests := _artifacts_in(source, past, root):
         require_empty(target.journal.past().seq)
         for digest in digests:

@@ -47,7 +47,7 @@ class Journal:
         self.names = Names(key)
         self.thread_id = thread_id
         self.history = History(objects, self.names)
-        self.freezer = Freezer()
+        self.freezer = Freezer(objects.redaction)
         self.upkeep = Upkeep(self.history, self._copy_head)
         self.seen_root: Piece | None = None  # The state that some handle here last read or wrote.
         self._cursor = Cursor(self.history)
@@ -93,6 +93,7 @@ class Journal:
         not call the journal. If it raises, nothing of it is written. With `linger_s`, it first waits that long for
         another call to share a segment with.
         """
+        self.objects.require_writable()
         call = _Call(build, alone)
         with self._turn:
             self._waiting.append(call)

@@ -49,9 +49,7 @@ class Layout:
                 lambda: newest(objects, names, names.tail),
                 lambda: objects.list(names.home, limit=1000 if objects.store.remote else _FIRST_PAGE_IN_FOLDER),
             ]
-            if not objects.format_checked:
-                calls.append(objects.exists)
-            layout.head, page, *_ = objects.together(calls)
+            layout.head, page = objects.opening(calls)
             layout._take(page)
             while layout._after is not None and layout._after.startswith(names.covers):
                 layout._next_page()

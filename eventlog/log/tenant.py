@@ -82,6 +82,7 @@ class Tenant:
         """Every thread that has an event, in the order of their keys."""
         if not self.objects.exists():
             return
+        self.objects.keyring()  # A wrong key is an error, although most ids can be told without it.
         # The tail goes first: a thread that compaction takes out of it meanwhile has a cover by then.
         tail = list(self.newest(TAIL))
         listed = groupby(merge(tail, self.newest(THREADS), key=lambda item: item[0] + "/"), lambda item: item[0])

@@ -62,6 +62,7 @@ class S3Store(Store):
         self._base = f"{self.prefix}/" if self.prefix else ""
         self._common = {"Bucket": bucket, **{k: v for k, v in self.options.items() if k in _EVERY_REQUEST_OPTIONS}}
         self._get_options = {k: v for k, v in self.options.items() if k in _GET_OPTIONS}
+        self.has_given_client = client is not None
         self._clients = ClientSource(client)
         self._clock = ServerClock()
 

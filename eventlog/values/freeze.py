@@ -14,7 +14,8 @@ from eventlog.cache import Cache
 from eventlog.errors import InvalidInputError
 from eventlog.values import chunks, scalars
 from eventlog.values.frozen import Frozen, Tree, container, flatten, leaf, wrap
-from eventlog.values.types import Extend, Merge, Remove, Tagged
+from eventlog.values.redaction import MASK, Redaction
+from eventlog.values.types import Artifact, Extend, Merge, Remove, Tagged, Verbatim
 from eventlog.values.wire import INLINE_BYTES, NIL, REMOVED, Ext, encode
 
 Foreign = Callable[[Any], Any]
@@ -23,6 +24,7 @@ Foreign = Callable[[Any], Any]
 SET = -1
 _STRINGS_BYTES = 96 * limits.MIB
 _PATH_STEPS_SHOWN = 12
+_EMPTY = (NIL, REMOVED)
 _PLAIN_FORMS: dict[type, type] = {dict: dict, tuple: tuple, list: list, deque: list, bytearray: bytes}
 
 
@@ -55,21 +57,35 @@ class _RefusedError(Exception):
 class Freezer:
     """Freezes values, and remembers long strings so that an unchanged one costs a lookup."""
 
-    def __init__(self) -> None:
-        self.strings: Cache[str | tuple[bytes], Frozen] = Cache(_STRINGS_BYTES)
+    def __init__(self, redaction: Redaction | None = None) -> None:
+        self.redaction = redaction or None
+        self.strings: Cache[str | tuple[object, ...], Frozen] = Cache(_STRINGS_BYTES)
 
-    def freeze(self, value: Any, name: str = "value", foreign: Foreign | None = None) -> Frozen:
+    def _walk(self, foreign: Foreign | None, redact: bool = True) -> _Walk:
+        return _RedactingWalk(self, foreign, self.redaction) if redact and self.redaction else _Walk(self, foreign)
+
+    def field(self, field: str, value: Any, foreign: Foreign | None = None) -> Frozen:
+        """As `freeze`, for the value of a channel or a field that is stored apart from its name."""
+        return self.freeze(_masked(value) if self.redaction and self.redaction.hides(field) else value, field, foreign)
+
+    def redacts(self, value: Any, foreign: Foreign | None = None) -> bool:
+        """Whether what is stored would differ from `value`."""
+        if self.redaction is None:
+            return False
+        return flatten(self.freeze(value, "value", foreign)) != flatten(self.freeze(value, "value", foreign, False))
+
+    def freeze(self, value: Any, name: str = "value", foreign: Foreign | None = None, redact: bool = True) -> Frozen:
         """`name` starts the path in a refusal. `foreign`, if given, also decides about models and dataclasses."""
         if value is None:
             return NIL
         try:
-            return _Walk(self, foreign).value(value, 0)
+            return self._walk(foreign, redact).value(value, 0)
         except _RefusedError as refusal:
             raise refusal.explain(name) from None
 
     def update(self, update: Any, name: str = "update", *, whole: bool = False) -> list[Operation]:
         """One operation a channel. A `whole` state holds plain values only."""
-        walk = _Walk(self, None)
+        walk = self._walk(None)
         try:
             channels = update if isinstance(update, Mapping) else walk.fields(update)
             if not isinstance(channels, Mapping):
@@ -218,6 +234,8 @@ class _Walk:
             members = sorted(self.items(value, depth + 1), key=flatten)
             self.in_key = outer
             return wrap(Ext.SET if kind is set else Ext.FROZENSET, container(members))
+        if kind is Verbatim:
+            return self.value(value.value, depth)
         if kind in (Extend, Merge, Remove):
             raise _RefusedError(f"{kind.__name__} is an operation on a channel, not a value")
         if self.in_key and not (self.in_model and isinstance(value, Enum)):
@@ -248,6 +266,53 @@ class _Walk:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return value
+
+
+class _RedactingWalk(_Walk):
+    """A subclass, so that a log without redaction pays nothing for it."""
+
+    def __init__(self, freezer: Freezer, foreign: Foreign | None, redaction: Redaction) -> None:
+        super().__init__(freezer, foreign)
+        self.redaction = redaction
+        self.verbatim = _Walk(freezer, foreign)
+
+    def operation(self, channel: Any, value: Any, whole: bool) -> Operation:
+        if type(channel) is str and self.redaction.text(channel) != channel:
+            raise _RefusedError("a channel's name matches a pattern that is redacted")
+        return super().operation(channel, _masked(value) if self.redaction.hides(channel) else value, whole)
+
+    def value(self, value: Any, depth: int) -> Frozen:
+        kind = type(value)
+        if kind is Verbatim:
+            return self.verbatim.value(value.value, depth)
+        if kind is Artifact and value.name:
+            value = dataclasses.replace(value, name=self.redaction.text(value.name))
+        if kind is not str and kind is not bytes:
+            return super().value(value, depth)
+        frozen = self.strings.get((value, MASK)) if len(value) >= INLINE_BYTES else None
+        if frozen is None:
+            frozen = super().value(self.redaction.text(value) if kind is str else self.redaction.binary(value), depth)
+            if len(value) >= INLINE_BYTES:
+                self.strings.put((value, MASK), frozen, 2 * len(value) + 300)
+        return frozen
+
+    def mapping(self, entries: dict[Any, Any], depth: int) -> Frozen:
+        kept: dict[Any, Any] = {}
+        spellings: set[bytes] = set()
+        for key, value in list(entries.items()):
+            spelling = self.key(self.redaction.text(key) if type(key) is str else key, depth)
+            if spelling in spellings:  # Two keys were redacted alike, and each keeps its value.
+                spelling = encode(f"{MASK} {len(kept)}")
+            spellings.add(spelling)
+            stored = key if type(key) is str and key.isascii() and spelling == encode(key) else Encoded(spelling)
+            kept[stored] = _masked(value) if self.redaction.hides(key) else value
+        return super().mapping(kept, depth)
+
+
+def _masked(value: Any) -> Any:
+    """What stands for a named field's value. An absent value, a removal and bookkeeping hide nothing."""
+    harmless = value is None or type(value) in (Remove, Verbatim) or (type(value) is Encoded and value.frozen in _EMPTY)
+    return value if harmless else Verbatim(MASK)
 
 
 def _as_field(value: Any) -> Any:

@@ -41,3 +41,10 @@ class Tagged:
 
     tag: str
     value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Verbatim:
+    """Bookkeeping that redaction must leave alone. It is stored, and read back, as `value`."""
+
+    value: Any

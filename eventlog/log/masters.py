@@ -1,0 +1,128 @@
+"""Master keys: 32 bytes that the user holds, or a key in AWS KMS. They only wrap data keys."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from eventlog.errors import CorruptionError, EncryptionKeyError, InvalidInputError, StoreUnavailableError
+from eventlog.log.cipher import KEY_BYTES, Cipher
+
+KEY_VARIABLE = "EVENTLOG_KEY"
+
+Key = str | bytes
+KeyArgument = Key | Sequence[Key] | Literal[False] | None
+
+_KMS = "kms:"
+_KMS_IS_BUSY = ("ThrottlingException", "KMSInternalException", "DependencyTimeoutException", "KeyUnavailableException")
+
+
+@dataclass(frozen=True, slots=True)
+class LocalMaster:
+    secret: bytes = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        """A fingerprint, which tells a wrong key from a damaged object and reveals nothing."""
+        return self._derive("fingerprint")[:8].hex()
+
+    def wrap(self, data_key: bytes, context: str) -> tuple[str, bytes]:
+        return self.name, Cipher(self._derive("wrap")).encrypt(data_key, context.encode())
+
+    def unwrap(self, master: str, wrapped: bytes, context: str, place: str) -> bytes | None:
+        """None if another master key wrapped it."""
+        return Cipher(self._derive("wrap")).decrypt(wrapped, context.encode(), place) if master == self.name else None
+
+    def _derive(self, purpose: str) -> bytes:
+        return hmac.digest(self.secret, f"eventlog {purpose}".encode(), "sha256")
+
+
+@dataclass(frozen=True, slots=True)
+class KmsMaster:
+    key_id: str
+
+    @property
+    def name(self) -> str:
+        return _KMS + self.key_id
+
+    def wrap(self, data_key: bytes, context: str) -> tuple[str, bytes]:
+        reply = self._call("encrypt", context, Plaintext=data_key)
+        if reply is None:
+            raise EncryptionKeyError(f"KMS will not encrypt with {self.key_id}.")
+        return _KMS + reply["KeyId"], reply["CiphertextBlob"]
+
+    def unwrap(self, master: str, wrapped: bytes, context: str, place: str) -> bytes | None:
+        if not master.startswith(_KMS):
+            return None
+        reply = self._call("decrypt", context, place, CiphertextBlob=wrapped)
+        return None if reply is None else bytes(reply["Plaintext"])
+
+    def _call(self, operation: str, context: str, place: str = "", **request: bytes) -> Any:
+        import boto3
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTTPClientError
+
+        fields = self.key_id.split(":")
+        region = fields[3] if fields[0] == "arn" and len(fields) > 5 else None
+        config = Config(connect_timeout=4.5, read_timeout=15, retries={"mode": "standard", "total_max_attempts": 3})
+        try:
+            # A process calls KMS once for each tenant, so a client is not worth keeping across forks.
+            with closing(boto3.Session().client("kms", region_name=region, config=config)) as client:
+                return getattr(client, operation)(KeyId=self.key_id, EncryptionContext={"eventlog": context}, **request)
+        except ClientError as error:
+            code = error.response.get("Error", {}).get("Code")
+            if code == "IncorrectKeyException":
+                return None
+            if code == "InvalidCiphertextException":
+                raise CorruptionError(f"{place} was altered or moved: KMS rejects it.") from None
+            kind = StoreUnavailableError if code in _KMS_IS_BUSY else EncryptionKeyError
+            raise kind(f"KMS refused kms:{operation.title()} with the key {self.key_id}: {error}") from error
+        except (ConnectionError, HTTPClientError) as error:
+            raise StoreUnavailableError(f"KMS did not answer: {error}") from error
+        except (BotoCoreError, ValueError) as error:
+            raise EncryptionKeyError(f"The AWS settings cannot be used for KMS: {error}") from error
+
+
+Master = LocalMaster | KmsMaster
+
+
+def parse_masters(key: KeyArgument, source: str = "key") -> tuple[Master, ...]:
+    """None means the environment's, and False none. No message repeats a key."""
+    if key is None:
+        key, source = os.environ.get(KEY_VARIABLE, False), KEY_VARIABLE
+    if key is False:
+        return ()
+    keys = key.split(",") if isinstance(key, str) else key if isinstance(key, list | tuple) else [key]
+    # An empty key is refused, or a secret that failed to load would start a plain tenant.
+    return tuple(_parse_master(one, source) for one in keys or [""])
+
+
+def _parse_master(key: object, source: str) -> Master:
+    if isinstance(key, bytes | bytearray):
+        if len(key) == KEY_BYTES:
+            return LocalMaster(bytes(key))
+        key = key.decode("latin-1")
+    if not isinstance(key, str):
+        problem = f"is of type {type(key).__name__}"
+    elif not (text := key.strip()):
+        problem = "is empty"
+    elif text.startswith((_KMS, "arn:")) and text != _KMS:
+        return KmsMaster(text.removeprefix(_KMS))
+    else:
+        try:
+            secret = base64.b64decode(text.rstrip("=") + "=" * (-len(text.rstrip("=")) % 4), b"-_", validate=True)
+        except ValueError:
+            problem = "is not base64"
+        else:
+            if len(secret) == KEY_BYTES:
+                return LocalMaster(secret)
+            problem = f"holds {len(secret)} bytes"
+    raise InvalidInputError(
+        f"{source} {problem}. Give {KEY_BYTES} random bytes, raw or in base64 (`eventlog key new` prints some), "
+        "or kms:KEY_ID."
+    )
