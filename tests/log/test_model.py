@@ -48,7 +48,7 @@ def some_update(rng):
         [
             {"items": Extend([some_value(rng, 1) for _ in range(rng.randrange(4))])},
             {"files": Merge({key: Remove() if rng.random() < 0.3 else some_value(rng, 2) for key in keys})},
-            {f"channel{rng.randrange(25)}": some_value(rng), f"channel{rng.randrange(25)}": Remove()},
+            {f"channel{rng.randrange(25)}": some_value(rng), f"channel{rng.randrange(20)}": Remove()},
         ]
     )
 

@@ -75,7 +75,7 @@ def test_the_caller_shares_nothing_with_the_log():
 
 def test_merge_treats_equal_keys_as_one():
     thread = EventLog(MemoryStore()).thread("t")
-    thread.append("a", update={"m": {n: "x" * 20 for n in range(30)}})
+    thread.append("a", update={"m": dict.fromkeys(range(30), "x" * 20)})
     for key, value in [(True, "b"), (1, "c"), (2.0, Remove())]:
         thread.append("a", update={"m": Merge({key: value})})
     assert repr(list(thread.state()["m"].items())[1:3]) == repr([(1, "c"), (3, "x" * 20)])
