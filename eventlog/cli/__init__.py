@@ -11,6 +11,7 @@ COMMANDS: dict[str, str] = {
     # Writing
     # Runs
     # Upkeep
+    "key": "key:key",
 }
 
 

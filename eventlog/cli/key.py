@@ -1,0 +1,41 @@
+"""eventlog key: making and rotating master keys."""
+
+from __future__ import annotations
+
+import base64
+import os
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+from eventlog.errors import InvalidInputError
+from eventlog.log.cipher import KEY_BYTES
+from eventlog.log.keyring import REFRESH_S
+
+NEW_KEY_VARIABLE = "EVENTLOG_NEW_KEY"
+
+key = typer.Typer(help="Make or rotate an encryption key.", no_args_is_help=True)
+
+
+@key.command()
+def new(as_json: JsonOption = False) -> None:
+    """Print a random key for EVENTLOG_KEY. It is stored nowhere."""
+    text = base64.b64encode(os.urandom(KEY_BYTES)).decode()
+    output.print_json({"key": text}) if as_json else output.line(text)
+
+
+@key.command()
+def rotate(
+    store: StoreOption = DEFAULT_STORE, tenant: TenantOption = DEFAULT_TENANT, as_json: JsonOption = False
+) -> None:
+    """Move a tenant from EVENTLOG_KEY to EVENTLOG_NEW_KEY, without rewriting its data."""
+    # Keys are never arguments, which other users of the machine can see.
+    if not (new_key := os.environ.get(NEW_KEY_VARIABLE)):
+        raise InvalidInputError(f"Set {NEW_KEY_VARIABLE} to the new key. 'eventlog key new' prints one.")
+    with open_log(store, tenant) as log:
+        log.rotate_key(new_key)
+    if as_json:
+        output.print_json({"tenant": tenant, "rotated": True})
+    else:
+        output.line(f"Only the new key opens tenant {tenant!r} now. Running writers change over within {REFRESH_S} s.")
