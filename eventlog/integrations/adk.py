@@ -1,0 +1,263 @@
+"""A session service for Google's Agent Development Kit.
+
+A session is the thread `adk/<app>/<user>/<session>`. The state that sessions share is in `adk/<app>/<user>` and
+`adk/<app>`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from copy import deepcopy
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+from weakref import WeakValueDictionary
+
+from eventlog.errors import InvalidInputError
+from eventlog.front import EventLog
+from eventlog.integrations._shared import LogOrStore, needs_extra, open_log
+from eventlog.log.handle import Handle
+from eventlog.log.runtime import off_loop
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.values.frozen import Frozen
+from eventlog.values.types import Extend, Merge
+from eventlog.values.wire import Piece
+
+with needs_extra("adk"):
+    from google.adk.errors import StaleSessionError
+    from google.adk.errors.already_exists_error import AlreadyExistsError
+    from google.adk.errors.session_not_found_error import SessionNotFoundError
+    from google.adk.events import Event, EventActions
+    from google.adk.platform.time import get_time
+    from google.adk.platform.uuid import new_uuid
+    from google.adk.sessions import BaseSessionService, Session, State
+    from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
+
+__all__ = ["EventLogSessionService"]
+
+_SCHEME = "eventlog://"
+_UNSHARED = "adk.unshared"  # Records: app and user state that a session committed, until their own threads have it.
+_SHARED_PREFIXES = (State.APP_PREFIX, State.USER_PREFIX)
+_READS_AT_ONCE = 32
+
+
+class EventLogSessionService(BaseSessionService):
+    """ADK's command line passes `uri` (`eventlog://STORE?tenant=NAME`) and `agents_dir`, which is not needed."""
+
+    def __init__(self, store: LogOrStore = ".eventlog", *, uri: str | None = None, agents_dir: str | None = None):
+        store = uri or store
+        self._log = _open_uri(store) if isinstance(store, str) and store.startswith(_SCHEME) else open_log(store)
+        self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    async def create_session(
+        self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
+    ) -> Session:
+        ids = (app_name, user_id, (session_id or "").strip() or new_uuid())
+        handle, delta = self._handle(*ids), _lasting(EventActions(state_delta=state or {}))
+        channels = {"state": _own(delta), "events": [], "last_update_time": get_time()}
+        update = handle.journal.freezer.update(channels)
+        shared = _shared(handle, [delta])
+
+        def build(transaction: Transaction) -> None:
+            if _channels(transaction):
+                raise AlreadyExistsError(f"Session with id {ids[2]} already exists.")
+            transaction.append("adk.session_created", update=update)
+            _note_unshared(transaction, shared)
+
+        await off_loop(handle.commit, build)
+        session = await self.get_session(app_name=app_name, user_id=user_id, session_id=ids[2])
+        if session is None:
+            raise SessionNotFoundError(f"Session {ids[2]} was deleted while it was being created.")
+        return session
+
+    async def get_session(
+        self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
+    ) -> Session | None:
+        session = await off_loop(self._read, app_name, user_id, session_id.strip(), config or GetSessionConfig())
+        if session is not None:
+            await self._add_shared_state(app_name, user_id, [session])
+        return session
+
+    async def list_sessions(self, *, app_name: str, user_id: str | None = None) -> ListSessionsResponse:
+        prefix = _thread_id(app_name, "") if user_id is None else _thread_id(app_name, user_id, "")
+        paths = [thread_id.split("/")[2:] for thread_id in await self._log.athreads(prefix)]
+        found = [(unquote(path[0]), unquote(path[1])) for path in paths if len(path) == 2]
+        no_events = GetSessionConfig(num_recent_events=0)
+        by_user: dict[str, list[Session]] = {}
+        for start in range(0, len(found), _READS_AT_ONCE):
+            reads = [off_loop(self._read, app_name, *ids, no_events) for ids in found[start : start + _READS_AT_ONCE]]
+            for session in filter(None, await asyncio.gather(*reads)):
+                by_user.setdefault(session.user_id, []).append(session)
+        for user, sessions in by_user.items():
+            await self._add_shared_state(app_name, user, sessions)
+        sessions = [session for sessions in by_user.values() for session in sessions]
+        return ListSessionsResponse(sessions=sorted(sessions, key=lambda s: (s.last_update_time, s.user_id, s.id)))
+
+    async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
+        handle = self._handle(app_name, user_id, session_id.strip())
+        await off_loop(self._share, handle, app_name, user_id)
+        await off_loop(handle.delete)
+
+    async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
+        return await self._log.thread(_thread_id(app_name, user_id)).astate()
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        await self._append(session, [event])
+        return event
+
+    async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
+        await self._append(session, events)
+        return list(events)
+
+    async def close(self) -> None:
+        await self._log.aclose()
+
+    async def _append(self, session: Session, events: list[Event]) -> None:
+        events = [event for event in events if not event.partial]
+
+        async def in_turn() -> None:
+            async with self._turns.setdefault(id(session), asyncio.Lock()):
+                session._storage_update_marker = await off_loop(self._write, session, events)
+                session.last_update_time = events[-1].timestamp
+                for event in events:
+                    await BaseSessionService.append_event(self, session, event)
+
+        if events:
+            # A write goes on when its caller is cancelled, so the session object has to follow it.
+            await asyncio.shield(in_turn())
+
+    def _write(self, session: Session, events: list[Event]) -> str:
+        handle = self._handle(session.app_name, session.user_id, session.id)
+        deltas = [_lasting(event.actions) for event in events]
+        updates = [handle.journal.freezer.update(_update(*pair)) for pair in zip(events, deltas, strict=True)]
+        shared = _shared(handle, deltas)
+
+        def build(transaction: Transaction) -> tuple[str, bool]:
+            _check_current(transaction, session)
+            for event, update in zip(events, updates, strict=True):
+                transaction.append("adk.event", update=update, actor=event.author or None)
+            _note_unshared(transaction, shared)
+            return _marker(transaction), bool(transaction.records(_UNSHARED))
+
+        marker, has_unshared = handle.commit(build)
+        if has_unshared:
+            self._share(handle, session.app_name, session.user_id)
+        return marker
+
+    def _read(self, app_name: str, user_id: str, session_id: str, config: GetSessionConfig) -> Session | None:
+        handle = self._handle(app_name, user_id, session_id)
+        with handle.reading() as view:
+            channels, has_unshared = _channels(view), bool(view.records(_UNSHARED))
+            if not channels:
+                return None
+            values, pieces, marker = view.values, _events(view), _marker(view)
+        if has_unshared:
+            self._share(handle, app_name, user_id)
+        if config.num_recent_events is not None:
+            pieces = pieces[max(0, len(pieces) - config.num_recent_events) :]
+        events = [Event.model_validate(plain) for plain in values.thaw_all(pieces)]
+        session = Session(
+            id=session_id,
+            app_name=app_name,
+            user_id=user_id,
+            state=values.thaw(channels["state"]),
+            events=[e for e in events if config.after_timestamp is None or e.timestamp >= config.after_timestamp],
+            last_update_time=values.thaw(channels["last_update_time"]),
+        )
+        session._storage_update_marker = marker
+        return session
+
+    def _share(self, handle: Handle, app_name: str, user_id: str) -> None:
+        """Copy app and user state to their threads, once. Whoever opens the session next finishes this after a crash.
+
+        Threads commit separately, and the session goes first: a stale writer must change no shared state.
+        """
+        with handle.reading() as view:
+            records = view.records(_UNSHARED)
+        owners = {State.APP_PREFIX: _thread_id(app_name), State.USER_PREFIX: _thread_id(app_name, user_id)}
+        for key, piece in records.items():
+            delta = view.values.thaw(piece)
+            for prefix, thread_id in owners.items():
+                if update := {name.removeprefix(prefix): delta[name] for name in delta if name.startswith(prefix)}:
+                    self._log.thread(thread_id).append("adk.state_changed", update=update, idempotency_key=key)
+            handle.commit(partial(Transaction.remove, space=_UNSHARED, key=key))
+
+    async def _add_shared_state(self, app_name: str, user_id: str, sessions: list[Session]) -> None:
+        states = await asyncio.gather(
+            self._log.thread(_thread_id(app_name)).astate(), self.get_user_state(app_name=app_name, user_id=user_id)
+        )
+        for session in sessions:
+            for prefix, state in zip(_SHARED_PREFIXES, states, strict=True):
+                session.state.update({prefix + name: deepcopy(value) for name, value in state.items()})
+
+    def _handle(self, app_name: str, user_id: str, session_id: str) -> Handle:
+        return self._log.thread(_thread_id(app_name, user_id, session_id))._handle
+
+
+def _open_uri(uri: str) -> EventLog:
+    store, _, query = uri.removeprefix(_SCHEME).partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if not store or options.keys() - {"tenant"}:
+        raise InvalidInputError(f"Expected {_SCHEME}FOLDER or {_SCHEME}s3://BUCKET/PREFIX, and at most ?tenant=NAME.")
+    return EventLog(unquote(store), tenant=options.get("tenant", "default"))
+
+
+def _thread_id(*ids: str) -> str:
+    return "/".join(["adk", *(part.replace("%", "%25").replace("/", "%2F") for part in ids)])
+
+
+def _lasting(actions: EventActions) -> dict[str, Any]:
+    """The state delta without `temp:` keys, as JSON by ADK's own rules."""
+    delta = {name: value for name, value in actions.state_delta.items() if not name.startswith(State.TEMP_PREFIX)}
+    return dict(EventActions(state_delta=delta).model_dump(mode="json")["state_delta"]) if delta else {}
+
+
+def _own(delta: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in delta.items() if not name.startswith(_SHARED_PREFIXES)}
+
+
+def _shared(handle: Handle, deltas: list[dict[str, Any]]) -> tuple[str, Frozen] | None:
+    """The app and user state in these deltas, with an idempotency key that names no user or session."""
+    shared = {name: value for delta in deltas for name, value in delta.items() if name.startswith(_SHARED_PREFIXES)}
+    if not shared:
+        return None
+    return handle.tenant.objects.runtime.random_bytes(12).hex(), handle.journal.freezer.freeze(shared, "state")
+
+
+def _note_unshared(transaction: Transaction, shared: tuple[str, Frozen] | None) -> None:
+    if shared:  # The seq goes first, so that a session's changes are shared in order.
+        transaction.put(_UNSHARED, f"{transaction.seq:010d}-{shared[0]}", shared[1])
+
+
+def _update(event: Event, delta: dict[str, Any]) -> dict[str, Any]:
+    plain = event.model_dump(mode="json", exclude_none=True, exclude={"actions": {"state_delta"}})
+    plain["actions"]["state_delta"] = delta
+    update = {"events": Extend([plain]), "last_update_time": event.timestamp}
+    return update | {"state": Merge(own)} if (own := _own(delta)) else update
+
+
+def _channels(view: View) -> dict[str, Piece]:
+    """Empty unless the thread holds a session."""
+    channels = view.values.fields(view.root())
+    return channels if "events" in channels else {}
+
+
+def _events(view: View) -> list[Piece]:
+    return view.values.items(_channels(view)["events"]) or []
+
+
+def _marker(view: View) -> str:
+    return f"{view.generation}:{len(_events(view))}"
+
+
+def _check_current(view: View, session: Session) -> None:
+    if not _channels(view):
+        raise SessionNotFoundError(f"Session {session.id} not found.")
+    if marker := getattr(session, "_storage_update_marker", None):
+        current = marker == _marker(view)
+    else:  # The session was built by hand or came through JSON, so its last event has to tell.
+        last_ids = [event["id"] for event in view.values.thaw_all(_events(view)[-1:])]
+        current = last_ids == [event.id for event in session.events[-1:]]
+    if not current:
+        raise StaleSessionError(f"Session {session.id} has been modified in storage since it was read. Get it again.")

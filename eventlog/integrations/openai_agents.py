@@ -1,0 +1,183 @@
+"""A session for the OpenAI Agents SDK, which also keeps a run that waits for approval."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from eventlog.errors import ConflictError
+from eventlog.integrations._shared import LogOrStore, needs_extra, open_log
+from eventlog.log.handle import Handle
+from eventlog.log.names import check_name
+from eventlog.log.runtime import off_loop
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.values.freeze import Encoded
+from eventlog.values.types import Extend
+from eventlog.values.wire import EMPTY_LIST, Piece
+
+with needs_extra("openai-agents"):
+    from agents import Agent, RunContextWrapper, RunState, SessionSettings, TResponseInputItem
+    from agents.memory.session import SessionABC, await_session_mutation
+    from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
+    from agents.usage import serialize_usage
+
+__all__ = ["EventLogSession"]
+
+T = TypeVar("T")
+
+_RUN_STATE = "run_state"  # A scope, so that `thread.state()` stays the conversation.
+_WAITING = ("openai_agents", "waiting")  # A record that exists while the saved run state is unclaimed.
+# Notes left on the SDK's own objects, which cannot be keys of a weak dictionary.
+_VERSION, _COUNTED = "_eventlog_version", "_eventlog_requests_counted"
+
+
+class EventLogSession(SessionABC):
+    """The thread `session_id`, whose state is `{"items": [...]}`."""
+
+    def __init__(
+        self,
+        session_id: str,
+        store: LogOrStore = ".eventlog",
+        *,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        self.session_id = session_id
+        self.session_settings = coerce_session_settings(session_settings or {})
+        self._handle: Handle = open_log(store).thread(session_id)._handle
+
+    # The SDK passes `wrapper`, and with it the token counts, only if all four methods take it.
+
+    async def get_items(
+        self, limit: int | None = None, *, wrapper: RunContextWrapper[Any] | None = None
+    ) -> list[TResponseInputItem]:
+        _uncounted(wrapper)
+        limit = resolve_session_limit(limit, self.session_settings)
+
+        def read() -> list[TResponseInputItem]:
+            with self._handle.reading() as view:
+                pieces = _items(view)
+            return view.values.thaw_all(pieces if limit is None else pieces[max(0, len(pieces) - limit) :])
+
+        return await off_loop(read)
+
+    async def add_items(
+        self, items: list[TResponseInputItem], *, wrapper: RunContextWrapper[Any] | None = None
+    ) -> None:
+        if not items:
+            return
+        usage, freezer = _uncounted(wrapper), self._handle.journal.freezer
+        update = freezer.update({"items": Extend(items)})
+        metadata = freezer.freeze({"usage": usage} if usage else None)
+
+        def build(transaction: Transaction) -> None:
+            transaction.append("openai_agents.items_added", update=update, metadata=metadata)
+            if usage:
+                transaction.on_commit(partial(setattr, wrapper, _COUNTED, getattr(wrapper, _COUNTED) + len(usage)))
+
+        await self._commit(build)
+
+    async def pop_item(self, *, wrapper: RunContextWrapper[Any] | None = None) -> TResponseInputItem | None:
+        freezer = self._handle.journal.freezer
+
+        def build(transaction: Transaction) -> TResponseInputItem | None:
+            pieces = _items(transaction)
+            if not pieces:
+                return None
+            update = freezer.update({"items": [Encoded(piece) for piece in pieces[:-1]]})
+            transaction.append("openai_agents.item_popped", pieces[-1], update=update)
+            item: TResponseInputItem = transaction.values.thaw(pieces[-1])
+            return item
+
+        return await self._commit(build)
+
+    async def clear_session(self, *, wrapper: RunContextWrapper[Any] | None = None) -> None:
+        """Empty the conversation and drop its saved run. The thread's history keeps both."""
+        update = self._handle.journal.freezer.update({"items": []})
+
+        def build(transaction: Transaction) -> None:
+            if _items(transaction) or transaction.tip(_RUN_STATE):
+                transaction.append("openai_agents.session_cleared", update=update)
+                transaction.drop_scope(_RUN_STATE)
+                transaction.remove(*_WAITING)
+
+        await self._commit(build)
+
+    async def save_run_state(self, state: RunState[Any, Any], *, actor: str | None = None, **options: Any) -> None:
+        """Keep an interrupted run, with any answers so far. `options` go to `RunState.to_string`.
+
+        Raises `ConflictError` rather than replace a waiting run or an answer that `state` does not come from.
+        """
+        await self._write_run_state(state, actor, options, claim=False)
+
+    async def claim_run_state(self, state: RunState[Any, Any], *, actor: str | None = None, **options: Any) -> None:
+        """Record the answers and take the run, just before resuming it. All but one claim raise `ConflictError`."""
+        await self._write_run_state(state, actor, options, claim=True)
+
+    async def load_run_state(
+        self, agent: Agent[Any], *, claimed: bool = False, **options: Any
+    ) -> RunState[Any, Agent[Any]] | None:
+        """The waiting run, if any. `options` go to `RunState.from_json`.
+
+        `claimed` also gives a run that was claimed, for taking over from a process that died.
+        """
+
+        def read() -> tuple[Any, object]:
+            with self._handle.reading() as view:
+                tip = view.tip(_RUN_STATE) if claimed or view.record(*_WAITING) else None
+                version = self._version(view)
+            return tip and view.values.thaw(tip[1]), version
+
+        plain, version = await off_loop(read)
+        if not plain:
+            return None
+        state = await RunState.from_json(agent, plain, **options)
+        setattr(state, _VERSION, version)
+        return state
+
+    async def _write_run_state(
+        self, state: RunState[Any, Any], actor: str | None, options: dict[str, Any], *, claim: bool
+    ) -> None:
+        actor = actor if actor is None else check_name(actor, "An actor")
+        freezer, seen = self._handle.journal.freezer, getattr(state, _VERSION, None)
+        # Each field is a channel, so that a run which is saved again adds only its new items to the audit table.
+        update = freezer.update(json.loads(state.to_string(**options)), "state", whole=True)
+
+        def build(transaction: Transaction) -> None:
+            if seen is None and transaction.record(*_WAITING):
+                raise ConflictError(f"Session {self.session_id!r} has a waiting run. Load it and claim it first.")
+            if seen not in (None, self._version(transaction)):
+                raise ConflictError(
+                    f"The run of session {self.session_id!r} was answered or claimed since it was loaded."
+                )
+            kind = "openai_agents.run_claimed" if claim else "openai_agents.run_saved"
+            transaction.append(kind, update=update, whole=True, scope=_RUN_STATE, actor=actor)
+            if claim:
+                transaction.remove(*_WAITING)
+            else:
+                transaction.put(*_WAITING, freezer.freeze(True))
+                transaction.on_commit(partial(setattr, state, _VERSION, self._version(transaction)))
+
+        await self._commit(build)
+
+    def _version(self, view: View) -> object:
+        tip = view.tip(_RUN_STATE)
+        return self.session_id, view.generation, tip and tip[0]
+
+    async def _commit(self, build: Callable[[Transaction], T]) -> T:
+        return await await_session_mutation(off_loop(self._handle.commit, build))
+
+
+def _items(view: View) -> list[Piece]:
+    return view.values.items(view.values.fields(view.root()).get("items", EMPTY_LIST)) or []
+
+
+def _uncounted(wrapper: RunContextWrapper[Any] | None) -> list[dict[str, Any]]:
+    """The token counts of the run's requests that no event has yet. A resumed run's earlier ones have their events."""
+    if wrapper is None:
+        return []
+    entries = wrapper.usage.request_usage_entries
+    counted = vars(wrapper).setdefault(_COUNTED, len(entries))
+    return list(serialize_usage(wrapper.usage)["request_usage_entries"][counted:]) if counted < len(entries) else []
