@@ -111,7 +111,7 @@ class Objects:
 
     def wrap(self, name: str, payload: bytes, level: int = FAST) -> bytes:
         self.prepare_to_write()
-        return envelope.wrap(name, payload, level, self._keyring and self._keyring.current())
+        return envelope.wrap(name, payload, level, self._keyring.current() if self._keyring else None)
 
     def create(self, name: str, data: bytes) -> bool:
         self.prepare_to_write()
@@ -153,7 +153,8 @@ class Objects:
             return self.together(calls)
         if not self.masters:
             return self.together([*calls, self.exists])[:-1]
-        *results, _, listing = self.together([*calls, self.exists, lambda: list_keys(self)])
+        all_calls: list[Callable[[], Any]] = [*calls, self.exists, lambda: list_keys(self)]
+        *results, _, listing = self.together(all_calls)
         if self._keyring is not None:
             self._keyring.load(listing)
         return results

@@ -42,7 +42,7 @@ class Redaction:
         return isinstance(field, str) and field.casefold() in self._names
 
     def text(self, text: str) -> str:
-        parts, position = [], 0
+        parts, position = list[str](), 0
         for start, stop, mask in self._spans(text):
             parts += (text[position:start], mask)
             position = stop
@@ -51,7 +51,7 @@ class Redaction:
     def binary(self, data: bytes) -> bytes:
         """Keeps the length, because the bytes may be in a format that counts them."""
         text = data.decode("utf-8", "surrogateescape")
-        parts, position = [], 0
+        parts, position = list[str](), 0
         for start, stop, mask in self._spans(text):
             size = len(text[start:stop].encode("utf-8", "surrogateescape"))
             quoted = f'"{"*" * (size - 2)}"' if size > 1 else "0"
