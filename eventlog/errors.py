@@ -47,3 +47,7 @@ class EncryptionKeyError(EventLogError):
 
 class ReadOnlyError(EventLogError):
     """The log was opened read-only. Nothing was written."""
+
+
+class LegalHoldError(EventLogError):
+    """The thread is under a legal hold, so nothing of it may be deleted or pruned."""

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar, overload
 from eventlog.batch import Batch, Draft
 from eventlog.errors import ConflictError, InvalidInputError, PrunedError
 from eventlog.feed import Feed, check_seq
-from eventlog.log import artifacts, forks
+from eventlog.log import artifacts, custody, forks
 from eventlog.log.events import Change, Event, to_time_us
 from eventlog.log.handle import Handle
 from eventlog.log.runtime import off_loop
@@ -195,6 +195,18 @@ class Thread:
         """Remove the thread and its artifacts. Other handles that have used it can no longer write."""
         self._handle.delete()
 
+    def add_subject(self, subject: str) -> None:
+        """Say whose data this is, so that `EventLog.erase(subject=...)` finds it. It adds no event."""
+        custody.add_subject(self._handle, subject)
+
+    def hold(self, reason: str, *, actor: str | None = None) -> None:
+        """Place a legal hold: until `release`, nothing deletes, erases or prunes this thread."""
+        custody.hold(self._handle, reason, actor)
+
+    def release(self) -> None:
+        """End the legal hold, if there is one."""
+        custody.release(self._handle)
+
     def put_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
         """Stream a file (a path, an open binary file or bytes) into the thread. Keep the result in the state."""
         if isinstance(source, str | os.PathLike):
@@ -290,6 +302,15 @@ class Thread:
 
     async def adelete(self) -> None:
         await off_loop(self.delete)
+
+    async def aadd_subject(self, subject: str) -> None:
+        await off_loop(self.add_subject, subject)
+
+    async def ahold(self, reason: str, *, actor: str | None = None) -> None:
+        await off_loop(self.hold, reason, actor=actor)
+
+    async def arelease(self) -> None:
+        await off_loop(self.release)
 
     async def aput_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
         return await off_loop(self.put_artifact, source, name=name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from eventlog.errors import ConflictError, InvalidInputError
-from eventlog.log import artifacts
+from eventlog.log import artifacts, custody
 from eventlog.log.handle import Handle
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import Past
@@ -25,6 +25,7 @@ def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
     channels = {channel: Encoded(transfer.freeze(piece)) for channel, piece in past.values.fields(root).items()}
     update = freezer.update(channels, whole=True)
     origin = freezer.freeze({"thread_id": source.thread_id, "seq": seq, "generation": past.generation}, redact=False)
+    inherit = custody.inherit(source, target)
     if digests := _artifacts_in(source, past, root):
         require_empty(target.journal.past().seq)
         for digest in digests:
@@ -33,6 +34,7 @@ def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
 
     def build(transaction: Transaction) -> Piece:
         require_empty(transaction.seq)
+        inherit(transaction)
         return transaction.append("fork", origin, update=update, whole=True).entry.root
 
     return target.commit(build)

@@ -24,6 +24,9 @@ SCOPES = ""
 IDEMPOTENCY = "idempotency"
 """The record space that maps each event's idempotency key to its seq."""
 
+CUSTODY, HOLD = "custody", "hold"
+"""The record space of `custody.py`, which is never copied to another thread, and the key of a legal hold."""
+
 
 class _Stored(msgspec.Struct, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     pass

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eventlog.errors import InvalidInputError
-from eventlog.log.format import IDEMPOTENCY, SCOPES, WHOLE, Commit, Entry, Logged
+from eventlog.errors import InvalidInputError, LegalHoldError
+from eventlog.log.format import CUSTODY, HOLD, IDEMPOTENCY, SCOPES, WHOLE, Commit, Entry, Logged
 from eventlog.log.head import Head, Tip
 from eventlog.log.history import History
 from eventlog.log.view import View
@@ -141,6 +141,7 @@ class Transaction(View):
 
         States, scopes and records as of that segment stay whole. The bytes go at a compaction, after export.
         """
+        self.require_no_hold()
         if number is None:
             self._floor = (self.number + 1, -1)
         elif max(self.floor_number, self.base) < number <= self.number and self._floor is None:
@@ -151,8 +152,13 @@ class Transaction(View):
 
     def delete(self) -> None:
         """End this generation. Commit it `alone`, so that its segment holds no content."""
+        self.require_no_hold()
         self.writes += 1
         self._deletes = True
+
+    def require_no_hold(self) -> None:
+        if self.record(CUSTODY, HOLD) is not None:
+            raise LegalHoldError(f"Thread {self.thread_id!r} is under a legal hold. Release it first.")
 
     def on_commit(self, callback: Callable[[], None]) -> None:
         """Run `callback` once this is committed, before the next transaction starts. It must be quick and not raise."""

@@ -1,0 +1,108 @@
+"""What erasure and retention must know about a thread: its legal hold, its subjects, and where it was copied from.
+
+Records in the thread decide. These empty objects, written before the commit, only say where to look:
+
+    links/<label>/<key>   a thread that may have this subject, or be a copy of this thread
+    holds/<key>           a thread that may be held
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.format import CUSTODY, HOLD
+from eventlog.log.names import check_name, to_key
+from eventlog.log.objects import Objects
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+
+if TYPE_CHECKING:
+    from eventlog.log.handle import Handle
+
+LINKS, HOLDS = "links/", "holds/"
+
+_LABELS = "labels"
+_LABEL_BYTES = 12
+
+
+def subject_label(objects: Objects, subject: str) -> str:
+    """A digest, so that no name shows in the store. In an encrypted tenant it cannot be guessed either."""
+    text, keyring = f"subject/{check_name(subject, 'A subject')}", objects.keyring()
+    return (keyring.get(1).derive(text) if keyring else sha256(text.encode()).digest())[:_LABEL_BYTES].hex()
+
+
+def copy_label(key: str, generation: int | None = None) -> str:
+    """What copies of this generation carry. Without one, what copies of any generation are linked under."""
+    return sha256(f"thread/{key}/{generation}".encode()).digest()[:_LABEL_BYTES].hex()
+
+
+def labels(view: View) -> list[str]:
+    """Its subjects, and every thread that it descends from."""
+    piece = view.record(CUSTODY, _LABELS)
+    return view.values.thaw(piece) if piece else []
+
+
+def linked(objects: Objects, label: str) -> list[str]:
+    return [entry.key.rpartition("/")[2] for entry in objects.scan(f"{LINKS}{label}/")]
+
+
+def add_subject(handle: Handle, subject: str) -> None:
+    objects = handle.tenant.objects
+    objects.prepare_to_write()  # The label depends on the tenant's key, which this may be the first to need.
+    label = subject_label(objects, subject)
+    with handle.reading() as view:
+        if label in labels(view) and view.generation == handle.generation:
+            return
+    handle.commit(_link(handle, label, [label]))
+
+
+def inherit(source: Handle, target: Handle) -> Callable[[Transaction], None]:
+    """Call this before copying one thread's content into another, and its result in the commit that does so."""
+    key = to_key(source.thread_id)
+    with source.reading() as view:
+        inherited = [*labels(view), copy_label(key, view.generation)]
+    return _link(target, copy_label(key), inherited)
+
+
+def _link(handle: Handle, under: str, added: list[str]) -> Callable[[Transaction], None]:
+    handle.tenant.objects.write(f"{LINKS}{under}/{to_key(handle.thread_id)}", b"")
+    freezer = handle.journal.freezer
+
+    def build(transaction: Transaction) -> None:
+        known = labels(transaction)
+        if not set(known).issuperset(added):
+            transaction.put(CUSTODY, _LABELS, freezer.freeze(list(dict.fromkeys(known + added)), redact=False))
+
+    return build
+
+
+def hold_of(view: View) -> dict[str, Any] | None:
+    """The hold's `reason`, `actor` and `time_us`."""
+    piece = view.record(CUSTODY, HOLD)
+    return view.values.thaw(piece) if piece else None
+
+
+def hold(handle: Handle, reason: str, actor: str | None) -> None:
+    details = {"reason": check_name(reason, "A reason"), "actor": actor and check_name(actor, "An actor")}
+    freezer = handle.journal.freezer
+
+    def require_events(view: View) -> None:
+        if not view.seq:
+            raise InvalidInputError(f"There is no thread {handle.thread_id!r} to hold.")
+
+    def build(transaction: Transaction) -> None:
+        require_events(transaction)
+        transaction.put(CUSTODY, HOLD, freezer.freeze({**details, "time_us": transaction.now_us}, redact=False))
+
+    with handle.reading() as view:
+        require_events(view)
+    # It stays after a release: deleting it could race with the next hold, and hide that one from the list.
+    handle.tenant.objects.write(HOLDS + to_key(handle.thread_id), b"")
+    handle.commit(build)
+
+
+def release(handle: Handle) -> None:
+    handle.commit(lambda transaction: transaction.remove(CUSTODY, HOLD))
