@@ -62,6 +62,7 @@ class Commit(_Stored, gc=False):
     thread_id: str | None = None  # In a generation's first commit only.
     floor: tuple[int, int] | None = None  # Declares this segment number, and its seq, pruned.
     deletes: bool = False
+    origin: tuple[int, dict[str, tuple[int, Piece]]] | None = None  # A copy that starts pruned: its time and scopes.
 
 
 class _Body(_Stored, gc=False):

@@ -103,6 +103,8 @@ class Head:
             self.scopes, self._records, self._records_bytes = {}, {}, 0
             return
         seq = self.seq
+        if commit.origin is not None and not seq and commit.floor == (self.number, commit.seq):
+            seq, self.time_us, self.scopes = commit.seq, commit.origin[0], dict(commit.origin[1])
         for entry in commit.entries:
             seq += 1
             self.scopes[entry.scope] = (seq, entry.root)

@@ -35,6 +35,7 @@ class Transaction(View):
         self._records: dict[str, dict[str, Piece | None]] = {}
         self._floor: tuple[int, int] | None = None
         self._deletes = False
+        self._origin: tuple[int, dict[str, Tip]] | None = None
 
     def append(
         self,
@@ -49,10 +50,12 @@ class Transaction(View):
         actor: str | None = None,
         idempotency_key: str | None = None,
         time_us: int | None = None,
+        result: Piece | None = None,
     ) -> Logged:
         """Add an event. `update` applies to the state after `parent`: by default the scope's tip, 0 for none.
 
-        With `whole`, `update` lists every channel, and the parent is only recorded. `time_us` is for copies.
+        With `whole`, `update` lists every channel, and the parent is only recorded. `time_us` is for copies,
+        and so is `result`: the state afterwards, where the parent's state was pruned.
         """
         self.writes += 1
         tip = self.tip(scope)
@@ -62,6 +65,8 @@ class Transaction(View):
             raise self._absent(parent)
         if whole:
             root, stored = self._replace(tip[1] if tip else self.root(), update), WHOLE
+        elif result is not None:
+            root, stored = result, self._update(EMPTY_MAP, update)[1]
         elif tip and parent == tip[0]:
             root, stored = self._update(tip[1], update)
         else:
@@ -150,6 +155,14 @@ class Transaction(View):
             return
         self.writes += 1
 
+    def start_pruned(self, seq: int, time_us: int, scopes: dict[str, Tip]) -> None:
+        """Begin a copy of a thread whose first `seq` events are gone. Commit it `alone`, and append in later ones."""
+        if self.seq:
+            raise InvalidInputError("Only a thread without events can start as a pruned one.")
+        self.writes += 1
+        self.seq, self._floor, self._origin = seq, (self.number + 1, seq), (time_us, scopes)
+        self._scopes.update(scopes)
+
     def delete(self) -> None:
         """End this generation. Commit it `alone`, so that its segment holds no content."""
         self.require_no_hold()
@@ -175,7 +188,8 @@ class Transaction(View):
         ]
         floor = (self._floor[0], self.seq) if self._floor and self._floor[1] < 0 else self._floor
         first_of = None if self.exists else thread_id
-        return Commit(writer, counter, self.seq, self.values.nodes, self._entries, records, first_of, floor)
+        nodes = self.values.nodes
+        return Commit(writer, counter, self.seq, nodes, self._entries, records, first_of, floor, origin=self._origin)
 
     def entry(self, seq: int) -> Logged:
         if self.head.seq < seq <= self.seq:

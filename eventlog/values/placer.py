@@ -227,7 +227,7 @@ class Placer(Reader):
             base = self.container(ref)
             if base.mapping != mapping:
                 continue
-            delta = Delta(wire.COPY, ref, base.depth + 1, _runs(base.items, items))
+            delta = Delta(wire.COPY, ref, base.depth + 1, runs_of(base.items, items))
             size = node_size(delta)
             if size < best_bytes:
                 best, best_bytes = delta, size
@@ -260,7 +260,7 @@ def _anchors(items: list[bytes]) -> list[bytes]:
     return [items[0], items[count // 3], items[2 * count // 3], items[-1]] if count >= _DELTA_FROM_ITEMS else []
 
 
-def _runs(base: list[bytes], items: list[bytes]) -> list[int | bytes]:
+def runs_of(base: list[bytes], items: list[bytes]) -> list[int | bytes]:
     """`items` as runs of `base` and new items."""
     parts: list[int | bytes] = []
     positions: dict[bytes, int] | None = None

@@ -1,0 +1,1 @@
+"""Files in and out: exact exports, JSON Lines of events, and chat transcripts."""
