@@ -1,0 +1,26 @@
+"""Sessions of the OpenAI Agents SDK. Their items have the Responses API's shapes, which `openai` reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eventlog.query.shapes import Message, Reading, Recorded, Source, dicts, tokens
+
+KEYS = ("openai_agents_request",)
+
+# A popped item, a shortened list and a saved run all restate items that have their rows.
+_RESTATED = Reading(unsearched=lambda channel: True, sources=[], abridge=True)
+
+
+def reading(event: Recorded) -> Reading | None:
+    if event.type != "openai_agents.items_added":
+        return _RESTATED if event.type.startswith("openai_agents.") else None
+    requests = dicts((event.metadata or {}).get("usage"))
+    calls = [{KEYS[0]: usage, "id": f"request-{event.seq}-{index}"} for index, usage in enumerate(requests)]
+    return Reading(sources=[Source("usage", calls)])
+
+
+def messages(value: dict[str, Any]) -> list[Message] | None:
+    usage = value[KEYS[0]]
+    counts = tokens(usage, "input_tokens"), tokens(usage, "output_tokens")
+    return [Message(None, id=value["id"], input_tokens=counts[0], output_tokens=counts[1])]
