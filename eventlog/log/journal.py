@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from eventlog import limits
+from eventlog.cache import Cache
 from eventlog.errors import ConflictError, EventLogError, OutcomeUnknownError
 from eventlog.log.cursor import Cursor
 from eventlog.log.format import Block, chain, encode_block
@@ -28,6 +29,7 @@ _CONTENTION_LIMIT_S = 300
 _GROUP_CALLS = 1000
 _STREAK_COMMITS = 256
 _PAUSE_ROUND_TRIPS = 8
+_MEMO_BYTES = 256 * limits.MIB
 
 
 class _Call:
@@ -48,6 +50,7 @@ class Journal:
         self.thread_id = thread_id
         self.history = History(objects, self.names)
         self.freezer = Freezer(objects.redaction)
+        self.memo: Cache[object, Any] = Cache(_MEMO_BYTES)  # For an integration; it counts in this journal's size.
         self.upkeep = Upkeep(self.history, self._copy_head)
         self.seen_root: Piece | None = None  # The state that some handle here last read or wrote.
         self._cursor = Cursor(self.history)
@@ -66,7 +69,7 @@ class Journal:
     @property
     def size_bytes(self) -> int:
         held = self.history.size_bytes + self._sharing.size_bytes + self._cursor.head.size_bytes
-        return 8192 + held + self.freezer.strings.size_bytes
+        return 8192 + held + self.freezer.strings.size_bytes + self.memo.size_bytes
 
     @contextmanager
     def reading(self) -> Iterator[View]:
