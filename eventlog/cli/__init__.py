@@ -8,7 +8,16 @@ from collections.abc import Sequence
 # `typer.Typer` for a group of subcommands.
 COMMANDS: dict[str, str] = {
     # Reading
+    "threads": "read:threads",
+    "log": "read:log",
+    "show": "read:show",
+    "diff": "read:diff",
+    "export": "files:export",
     # Writing
+    "append": "write:append",
+    "import": "files:import_files",
+    "fork": "write:fork",
+    "delete": "write:delete",
     # Runs
     # Upkeep
     "key": "key:key",

@@ -24,6 +24,9 @@ TenantOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ThreadArgument = Annotated[str, typer.Argument(metavar="THREAD", help="The thread's id.", show_default=False)]
+AtOption = Annotated[
+    str | None, typer.Option("--at", metavar="SEQ_OR_TIME", help="Just after this seq, or at this time. Default: now.")
+]
 
 
 @contextmanager

@@ -1,0 +1,150 @@
+"""`import` and `export`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import (
+    DEFAULT_STORE,
+    DEFAULT_TENANT,
+    JsonOption,
+    StoreOption,
+    TenantOption,
+    existing_thread,
+    open_log,
+)
+from eventlog.errors import ConflictError, InvalidInputError
+
+
+@contextmanager
+def open_input(name: str) -> Iterator[IO[bytes]]:
+    """A file that can be read twice. A pipe is copied to a temporary one."""
+    import tempfile
+
+    with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
+        if file.seekable() and not file.tell():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            yield copy
+
+
+def import_files(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Use - for standard input.")],
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Import chat transcripts, JSON Lines of events, or an export.
+
+    Importing a file again adds only what is new. A broken file is reported, and the others are still imported.
+    """
+    from eventlog.interchange.importer import Importer
+    from eventlog.interchange.source import Source
+
+    reports: list[dict[str, Any]] = []
+    failed = False
+    with open_log(store, tenant, create=True) as log:
+        importer = Importer(log._tenant)
+        for name in files:
+            try:
+                with open_input(name) as file, output.progress(name) as report:
+                    plan = importer.plan(Source(file, "stdin" if name == "-" else name))
+                    results = []
+                    for result in plan.results:
+                        results.append(result)
+                        report(len(results), plan.threads)
+            except (InvalidInputError, ConflictError, OSError) as error:
+                output.error(f"{name}: {error.strerror or error}." if isinstance(error, OSError) else str(error))
+                failed = True
+                continue
+            if empty := plan.empty_lines:
+                skipped = output.count(len(empty), "conversation")
+                output.note(f"{name}: skipped {skipped} without messages, the first at line {empty[0]}.")
+            created, added = sum(result.created for result in results), sum(result.events_added for result in results)
+            ids = [result.thread_id for result in results]
+            reports.append({"file": name, "threads": ids, "threads_created": created, "events_added": added})
+            if not as_json:
+                held = f"thread {ids[0]}" if len(ids) == 1 else f"{output.count(len(ids), 'thread')} ({created:,} new)"
+                output.line(f"{name}: {held}, {output.count(added, 'event')} added.")
+    if as_json:
+        output.print_json(reports)
+    if failed:
+        raise typer.Exit(1)
+
+
+def export(
+    thread_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[THREAD]...", help="All threads, if none is named.")
+    ] = None,
+    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Only threads whose ids start with this.")] = "",
+    target: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="A name that ends in .gz is gzipped.")
+    ] = "-",
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: Annotated[bool, typer.Option("--json", help="With --output, print the summary as JSON.")] = False,
+) -> None:
+    """Write threads as JSON Lines that 'import' restores exactly."""
+    from eventlog.interchange.export import export as lines_of
+
+    with open_log(store, tenant) as log:
+        named = [existing_thread(log, thread_id).id for thread_id in dict.fromkeys(thread_ids or ())]
+        ids = [thread_id for thread_id in named if thread_id.startswith(prefix)] if named else log.threads(prefix)
+        if prefix and not ids:
+            raise InvalidInputError(f"No thread's id starts with {prefix!r}.")
+        if target == "-":
+            sys.stdout.buffer.writelines(lines_of(log._tenant, ids))
+            return
+        with output.progress("Exporting") as report:
+            _write_file(Path(target), lines_of(log._tenant, _counted(ids, report)))
+    if as_json:
+        output.print_json({"file": target, "threads": ids})
+    else:
+        output.line(f"Exported {output.count(len(ids), 'thread')} to {target}.")
+
+
+def _counted(ids: list[str], report: output.Progress) -> Iterator[str]:
+    for done, thread_id in enumerate(ids):
+        report(done, len(ids))
+        yield thread_id
+
+
+def _write_file(path: Path, lines: Iterable[bytes]) -> None:
+    """A failed export leaves an earlier file of that name as it was."""
+    if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+        with path.open("wb") as file:
+            file.writelines(lines)
+        return
+    real = path.resolve()
+    partial = real.with_name(f".{real.name[:100]}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            if real.exists():
+                shutil.copymode(real, partial)
+            if path.suffix == ".gz":
+                import gzip
+
+                with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
+                    zipped.writelines(lines)
+            else:
+                file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(real)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        with suppress(OSError):
+            partial.unlink()

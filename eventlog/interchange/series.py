@@ -1,0 +1,161 @@
+"""Finds the conversations and the lists of events in a file, by their shape."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from typing import Any
+
+from eventlog.interchange.source import Item, Source
+
+_SPEAKERS = ("role", "from", "speaker", "sender", "author")
+_WORDS = ("content", "parts", "text", "value", "message", "tool_calls", "function_call", "refusal")
+_SPEAKER_TYPES = ("human", "ai", "system", "tool", "user", "assistant")
+_SEARCH_LEVELS = 8
+_NOTHING_KNOWN = "found no list of messages (objects with a role and content) and no event (an object with a type)"
+
+
+@dataclass
+class Series:
+    """What becomes one thread: a conversation's messages, or events. Events may name their thread."""
+
+    items: list[Any]
+    lines: list[int]  # Each item's, or one for them all.
+    fields: dict[str, Any] = field(default_factory=dict)
+    events: bool = False
+    thread_id: str | None = None
+
+    def line(self, index: int) -> int:
+        return self.lines[min(index, len(self.lines) - 1)]
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    if any(isinstance(value.get(key), str | dict) for key in _SPEAKERS):
+        return any(key in value for key in _WORDS)
+    said = value.get("data") if isinstance(value.get("data"), dict) else value  # LangChain nests it.
+    return value.get("type") in _SPEAKER_TYPES and isinstance(said, dict) and "content" in said
+
+
+def _is_event(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("type"), str):
+        return False
+    if "update" in value or ("thread_id" in value and "data" in value):
+        return True
+    return not is_message(value) and not _message_lists({key: value[key] for key in value if key != "data"})
+
+
+def _is_message_list(value: Any) -> bool:
+    """Tool calls and reasoning stand between messages in some formats, with a type and no role."""
+    if not isinstance(value, list) or not any(map(is_message, value)):
+        return False
+    return 2 * sum(is_message(item) or (isinstance(item, dict) and "type" in item) for item in value) >= len(value)
+
+
+def _nearest(holder: dict[str, Any], wanted: Any) -> list[tuple[tuple[str, ...], Any]]:
+    """The wanted values that lie least deep in nested objects, with their paths."""
+    found: list[tuple[tuple[str, ...], Any]] = []
+    pending: deque[tuple[tuple[str, ...], dict[str, Any]]] = deque([((), holder)])
+    while pending and not (found and len(pending[0][0]) >= len(found[0][0])):
+        path, fields = pending.popleft()
+        for key, value in fields.items():
+            if wanted(value):
+                found.append(((*path, key), value))
+            elif isinstance(value, dict) and len(path) < _SEARCH_LEVELS:
+                pending.append(((*path, key), value))
+    return found
+
+
+def _message_lists(holder: dict[str, Any]) -> list[tuple[tuple[str, ...], Any]]:
+    return _nearest(holder, _is_message_list)
+
+
+def _holds_conversations(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        _is_message_list(item) or (isinstance(item, dict) and _message_lists(item)) for item in value
+    )
+
+
+def _without(holder: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    rest = dict(holder)
+    if len(path) == 1:
+        del rest[path[0]]
+    else:
+        rest[path[0]] = _without(holder[path[0]], path[1:])
+    return rest
+
+
+def _conversations(value: Any, line: int, outer: dict[str, Any]) -> Iterator[Series]:
+    """`outer` holds the fields of an object that wraps many conversations."""
+    if value == [] or _is_message_list(value):
+        yield Series(value, [line], dict(outer))
+    elif not isinstance(value, dict):
+        raise ValueError(_NOTHING_KNOWN)
+    elif lists := _message_lists(value):
+        holders = {path[0] for path, _ in lists}
+        if len(holders) == len(value) > 1 and len({path[1:] for path, _ in lists}) == 1 and not outer:
+            for key, conversation in value.items():  # Conversations by their ids.
+                yield from _conversations(conversation, line, {"file_key": key})
+            return
+        path, messages = max(lists, key=lambda found: len(found[1]))
+        yield Series(messages, [line], outer | _without(value, path))
+    elif not outer and (many := _nearest(value, _holds_conversations)):
+        for path, _ in many:
+            value = _without(value, path)
+        for conversation in chain.from_iterable(found for _, found in many):
+            yield from _conversations(conversation, line, {"file_fields": value} if value else {})
+    elif _nearest(value, lambda found: found == []):
+        yield Series([], [line])
+    else:
+        raise ValueError(_NOTHING_KNOWN)
+
+
+def read_series(source: Source) -> Iterator[Series]:
+    """Conversations come as they are read. Events are gathered by thread, and come last."""
+    events: dict[str | None, Series] = {}
+    for _, group in groupby(source, key=lambda item: item.array):
+        loose: list[Item] = []  # Messages and events that no object holds.
+        for item in group:
+            if is_message(item.value) or _is_event(item.value):
+                loose.append(item)
+                continue
+            try:
+                yield from map(_checked, _conversations(item.value, item.line, {}))
+            except ValueError as error:
+                raise source.error(item.line, error) from None
+        # Events say which thread they are for or what they change; anything else among messages is a message.
+        declared = any(_is_event(value) and ("thread_id" in value or "update" in value) for _, value, _ in loose)
+        if not declared and any(is_message(item.value) for item in loose):
+            yield from _loose_conversations(loose)
+            continue
+        for line, value, _ in loose:
+            thread_id = value.get("thread_id")
+            if thread_id is not None and type(thread_id) not in (str, int):
+                raise source.error(line, "thread_id must be a string")
+            name = None if thread_id is None else str(thread_id)
+            series = events.setdefault(name, Series([], [], events=True, thread_id=name))
+            series.items.append(value)
+            series.lines.append(line)
+    yield from events.values()
+
+
+def _loose_conversations(messages: list[Item]) -> Iterator[Series]:
+    """Rows of a table of messages say which conversation each belongs to."""
+    keys = ("conversation_id", "thread_id", "session_id", "sessionId", "chat_id")
+    key = next((key for key in keys if all(isinstance(item.value.get(key), str | int) for item in messages)), None)
+    found: dict[Any, Series] = {}
+    for line, message, _ in messages:
+        series = found.setdefault(message[key] if key else None, Series([], []))
+        series.items.append(message)
+        series.lines.append(line)
+    yield from found.values()
+
+
+def _checked(series: Series) -> Series:
+    for number, message in enumerate(series.items, 1):
+        if not isinstance(message, dict):
+            raise ValueError(f"message {number} of the conversation that starts here is not an object")
+    return series
