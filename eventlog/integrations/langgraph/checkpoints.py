@@ -1,0 +1,163 @@
+"""One checkpoint on its way into a thread, and back out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+
+from eventlog.integrations.langgraph import records, transcripts
+from eventlog.integrations.langgraph.codec import Codec
+from eventlog.integrations.langgraph.records import CHECKPOINT_EVENT, CHECKPOINTS, Located, Stored
+from eventlog.log.transaction import Transaction
+from eventlog.values import wire
+from eventlog.values.freeze import SET, Encoded, Operation
+from eventlog.values.frozen import Frozen, container, leaf
+
+_FIELDS = {"v", "id", "ts", "channel_values", "channel_versions", "versions_seen", "updated_channels"}
+_OWN_METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
+
+
+def config_of(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
+
+
+def state_update(channels: Mapping[str, Frozen]) -> list[Operation]:
+    return [Operation(channel, wire.encode(channel), SET, value) for channel, value in channels.items()]
+
+
+def _mapping(fields: Mapping[str, Frozen]) -> Frozen:
+    return container(list(fields.values()), list(map(wire.encode, fields)))
+
+
+class Draft:
+    """A frozen checkpoint. Every channel is frozen whatever its version, since a node may change one in place."""
+
+    def __init__(
+        self,
+        codec: Codec,
+        ns: str,
+        parent_id: str | None,
+        checkpoint: Checkpoint,
+        metadata: Mapping[str, Any],
+        new_versions: Mapping[str, Any],
+    ) -> None:
+        self.ns, self.id, self.parent_id = ns, checkpoint["id"], parent_id
+        self._codec = codec
+        self._own: dict[str, Frozen] = {}
+        self._channels: dict[str, Frozen] = {}
+        self._transcripts: dict[str, transcripts.Addition] = {}
+        values = checkpoint["channel_values"]
+        for channel, value in values.items():
+            if transcripts.is_pointer(value):
+                self._transcripts[channel] = transcripts.Addition(codec, channel, value, channel in new_versions)
+            else:
+                frozen = codec.freeze(channel, value, changed=channel in new_versions)
+                (self._own if records.is_own_channel(channel) else self._channels)[channel] = frozen
+        self._absent = {
+            channel: version
+            for channel, version in checkpoint["channel_versions"].items()
+            if channel not in values and channel not in new_versions and not records.is_own_channel(channel)
+        }
+        self._extras: dict[str, Frozen] = {}
+        if others := {field: value for field, value in checkpoint.items() if field not in _FIELDS}:
+            self._extras["fields"] = _mapping({field: codec.freeze(field, value) for field, value in others.items()})
+        if self._transcripts:
+            pointers = {channel: list(addition.pointer) for channel, addition in self._transcripts.items()}
+            self._extras["transcripts"] = codec.verbatim(pointers)
+        self._metadata = self._freeze_metadata(metadata)
+        self._ts = codec.verbatim(records.pack_ts(self.id, checkpoint["ts"]))
+        self._shape = records.pack_shape(checkpoint, metadata.get("step"))
+
+    def _freeze_metadata(self, metadata: Mapping[str, Any]) -> Frozen:
+        codec = self._codec
+        own = {key: _verbatim(codec, key, metadata[key]) for key in _OWN_METADATA if key in metadata}
+        others = {key: value for key, value in metadata.items() if key not in own}
+        if codec.standard:
+            return _mapping(own | {key: codec.freeze(key, value) for key, value in others.items()})
+        if others:
+            self._extras["metadata"] = codec.freeze_item("metadata", others)
+        return _mapping(own)
+
+    def add_to(self, transaction: Transaction, *, leads: bool, time_us: int | None = None) -> None:
+        """With `leads` it becomes the latest checkpoint even if another has a higher id."""
+        values, ns = transaction.values, self.ns
+        found = records.locate(transaction, ns, self.parent_id)
+        parent = Stored(values, found.record) if found else None
+        earlier = transaction.record(CHECKPOINTS + ns, self.id)
+        channels = self._channels | self._carried(transaction, parent)
+        for channel, addition in self._transcripts.items():
+            replayed = Stored(values, earlier) if earlier else None
+            channels[channel] = addition.add_to(transaction, ns, parent, replayed)
+        if earlier is None:
+            highest = transaction.last_key(CHECKPOINTS + ns) or ""
+            marked = transaction.record(records.LATEST + ns, "")
+            latest = values.thaw(marked) if marked else highest
+            if leads or self.id > highest or self.parent_id == latest:
+                records.mark_latest(transaction, ns, self.id, max(self.id, highest))
+        ids = [leaf(wire.encode(self.id)), leaf(wire.encode(self.parent_id))]
+        extras = [_mapping(self._extras)] if self._extras else []
+        seq, entry = transaction.append(
+            CHECKPOINT_EVENT,
+            container([*ids, self._ts, self._shape, _mapping(self._own), *extras]),
+            update=state_update(channels),
+            whole=True,
+            scope=ns,
+            parent=parent.seq if parent else 0,
+            metadata=self._metadata,
+            time_us=time_us,
+        )
+        transaction.put(
+            CHECKPOINTS + ns, self.id, container([wire.encode(seq), entry.data, entry.metadata, entry.root])
+        )
+
+    def _carried(self, transaction: Transaction, parent: Stored | None) -> dict[str, Frozen]:
+        """A value lasts as long as its version, though a DeltaChannel hands its snapshot over only once."""
+        if parent is None or not self._absent:
+            return {}
+        held = transaction.values.fields(parent.root)
+        if not (candidates := [channel for channel in self._absent if channel in held]):
+            return {}
+        versions = parent.versions(transaction.values)["channel_versions"]
+        pointers = transcripts.pointers(transaction.values, parent)
+        return {c: held[c] for c in candidates if versions.get(c) == self._absent[c] and c not in pointers}
+
+
+def _verbatim(codec: Codec, key: str, value: Any) -> Frozen:
+    if key == "counters_since_delta_snapshot" and type(value) is dict:
+        value = {channel: list(counts) for channel, counts in value.items()}
+    return (
+        codec.verbatim(value) if type(value) in (str, int, dict) else codec.verbatim(Encoded(codec.freeze(key, value)))
+    )
+
+
+def read_metadata(codec: Codec, stored: Stored) -> dict[str, Any]:
+    (metadata,) = codec.thaw_all([stored.metadata])
+    return cast(dict[str, Any], metadata | codec.thaw(stored.extras.get("metadata", wire.EMPTY_MAP)))
+
+
+def read_channel(codec: Codec, stored: Stored, channel: str, piece: wire.Piece) -> Any:
+    return transcripts.pointers(codec.values, stored).get(channel) or codec.thaw(piece)
+
+
+def read(codec: Codec, thread_id: str, located: Located) -> CheckpointTuple:
+    values, ns = codec.values, located.ns
+    stored = Stored(values, located.record)
+    metadata = read_metadata(codec, stored)
+    channels = values.fields(stored.root) | values.fields(stored.own)
+    checkpoint = {
+        "id": located.id,
+        "ts": records.unpack_ts(located.id, values.thaw(stored.ts)),
+        "channel_values": {name: read_channel(codec, stored, name, piece) for name, piece in channels.items()},
+        **records.unpack_shape(values.thaw(stored.shape), metadata.get("step")),
+        **codec.thaw(stored.extras.get("fields", wire.EMPTY_MAP)),
+    }
+    return CheckpointTuple(
+        config_of(thread_id, ns, located.id),
+        cast(Checkpoint, checkpoint),
+        cast(CheckpointMetadata, metadata),
+        config_of(thread_id, ns, stored.parent_id) if stored.parent_id else None,
+        [(w.task_id, w.channel, codec.thaw(w.value)) for w in records.read_writes(values, located.writes)],
+    )

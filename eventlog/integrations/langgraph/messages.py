@@ -1,0 +1,166 @@
+"""LangChain's messages as plain data, and private copies that make an unchanged one cheap to check and to hand out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ormsgpack
+from langchain_core import messages
+from langchain_core.messages import BaseMessage
+
+from eventlog.values.frozen import Frozen
+
+EXACT = (
+    ormsgpack.OPT_PASSTHROUGH_BIG_INT
+    | ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    | ormsgpack.OPT_PASSTHROUGH_DATETIME
+    | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+    | ormsgpack.OPT_PASSTHROUGH_TUPLE
+    | ormsgpack.OPT_PASSTHROUGH_UUID
+)
+"""With these options, ormsgpack refuses whatever it would otherwise change the type of."""
+
+_PLAIN_LEVELS = 64
+_OBJECT_BYTES = 80
+_set = object.__setattr__
+
+
+class NotPlainError(Exception):
+    """The value holds more than strings, bytes, numbers, None, lists and dicts with string keys."""
+
+
+def measure(value: Any, depth: int = 0) -> tuple[int, bool]:
+    """About how many bytes a plain value takes, and whether it holds a number or a bool."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        return _OBJECT_BYTES + len(value), False
+    if value is None or kind is int or kind is bool or kind is float:
+        return 8, value is not None
+    if depth > _PLAIN_LEVELS or not (kind is list or (kind is dict and all(type(key) is str for key in value))):
+        raise NotPlainError
+    size_bytes, numeric = _OBJECT_BYTES * (1 + len(value)), False
+    for item in value if kind is list else value.values():
+        item_bytes, item_numeric = measure(item, depth + 1)
+        size_bytes += item_bytes
+        numeric |= item_numeric
+    return size_bytes, numeric
+
+
+def copy_plain(value: Any) -> Any:
+    """A copy that shares only what is immutable."""
+    kind = type(value)
+    if kind is dict:
+        value = value.copy()
+        for key, item in value.items():
+            if type(item) is dict or type(item) is list:
+                value[key] = copy_plain(item)
+    elif kind is list:
+        value = [copy_plain(item) if type(item) is dict or type(item) is list else item for item in value]
+    return value
+
+
+class Kind:
+    """One of LangChain's own message classes, all of which every allowlist permits."""
+
+    def __init__(self, cls: type[BaseMessage]) -> None:
+        self.cls = cls
+        fields = cls.model_fields
+        self.defaults = {
+            name: ... if field.is_required() else field.get_default(call_default_factory=True) if name != "id" else None
+            for name, field in fields.items()
+        }
+        self.tag = f"lc.{self.defaults['type']}"
+        self._names = set(fields)
+        self._required = {name for name, default in self.defaults.items() if default is ...}
+        self._containers = [(name, type(d)) for name, d in self.defaults.items() if type(d) in (list, dict)]
+        self._implied = {name: d for name, d in self.defaults.items() if name == "type" or d in (None, [], {})}
+
+    def stored(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Without the fields that the tag implies."""
+        implied = self._implied
+        return {name: value for name, value in fields.items() if name not in implied or value != implied[name]}
+
+    def revive(self, stored: dict[str, Any]) -> BaseMessage:
+        fields = self.defaults | stored
+        if len(fields) != len(self._names) or not self._required <= stored.keys():
+            return self.cls(**stored)  # Another release of LangChain wrote it.
+        for name, empty in self._containers:
+            if name not in stored:
+                fields[name] = empty()
+        return self.adopt(fields)
+
+    def adopt(self, fields: dict[str, Any]) -> BaseMessage:
+        """These fields were a valid message's, so validating them again would only cost time."""
+        message = object.__new__(self.cls)
+        _set(message, "__dict__", fields)
+        _set(message, "__pydantic_fields_set__", self._names.copy())
+        _set(message, "__pydantic_extra__", {})
+        _set(message, "__pydantic_private__", None)
+        return message
+
+
+_CLASSES = [
+    getattr(messages, f"{role}Message{suffix}")
+    for role in ("AI", "Chat", "Function", "Human", "System", "Tool")
+    for suffix in ("", "Chunk")
+] + [messages.RemoveMessage]
+KINDS: dict[type, Kind] = {cls: Kind(cls) for cls in _CLASSES if not cls.__private_attributes__}
+KINDS_BY_TAG = {kind.tag: kind for kind in KINDS.values()}
+
+
+class Template:
+    """A private copy of a message. It never changes, and no caller ever gets a mutable part of it."""
+
+    __slots__ = ("_dicts", "_lists", "_nested", "_numbers", "_numeric", "fields", "frozen", "kind", "size_bytes")
+
+    frozen: Frozen
+
+    def __init__(self, kind: Kind, message: BaseMessage) -> None:
+        if message.__pydantic_extra__ or len(message.__dict__) != len(kind.defaults):
+            raise NotPlainError
+        self.kind = kind
+        self.fields: dict[str, Any] = message.__dict__.copy()
+        self.size_bytes = 1000
+        self._numeric: list[str] = []
+        self._nested: list[str] = []
+        self._dicts: list[str] = []
+        self._lists: list[str] = []
+        for name, value in self.fields.items():
+            size_bytes, numeric = measure(value)
+            self.size_bytes += size_bytes
+            if numeric:
+                self._numeric.append(name)
+            if type(value) in (dict, list):
+                self.fields[name] = copy_plain(value)
+                (self._nested if value else self._dicts if type(value) is dict else self._lists).append(name)
+        try:
+            self._numbers = self._pack_numeric(self.fields)
+        except TypeError:
+            raise NotPlainError from None
+
+    def _pack_numeric(self, fields: dict[str, Any]) -> bytes:
+        return ormsgpack.packb([fields[name] for name in self._numeric], option=EXACT)
+
+    def matches(self, message: BaseMessage) -> bool:
+        """`==` is quick, since unchanged strings are identical, but takes 1, 1.0 and True for the same."""
+        fields = message.__dict__
+        try:
+            return (
+                type(message) is self.kind.cls
+                and fields == self.fields
+                and not message.__pydantic_extra__
+                and (not self._numeric or self._pack_numeric(fields) == self._numbers)
+            )
+        except (TypeError, ValueError):  # It now holds something that is not plain, such as an array.
+            return False
+
+    def fresh(self) -> BaseMessage:
+        fields = self.fields.copy()
+        for name in self._dicts:
+            fields[name] = {}
+        for name in self._lists:
+            fields[name] = []
+        for name in self._nested:
+            fields[name] = copy_plain(fields[name])
+        return self.kind.adopt(fields)

@@ -1,0 +1,411 @@
+"""The checkpointer."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+
+from eventlog import limits
+from eventlog.cache import Cache
+from eventlog.errors import ConflictError, InvalidInputError, PrunedError
+from eventlog.integrations._shared import LogOrStore, open_log
+from eventlog.integrations.langgraph import checkpoints, deltas, housekeeping, records, transcripts, visits
+from eventlog.integrations.langgraph.codec import Codec, is_standard
+from eventlog.integrations.langgraph.records import ANSWERS, CHECKPOINTS, Located, Stored
+from eventlog.integrations.langgraph.visits import Visit
+from eventlog.log.handle import Handle
+from eventlog.log.runtime import off_loop
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.values.wire import Piece
+
+T = TypeVar("T")
+
+_NO_TASK = "00000000-0000-0000-0000-000000000000"
+_KEYS_OF_A_COPIED_CONFIG = {"callbacks", "metadata", "recursion_limit", "tags"}
+_IN_LOOP = "__pregel_runtime"
+
+
+class EventLogSaver(BaseCheckpointSaver[str]):
+    """Saves a graph's threads in a folder, under `s3://bucket/prefix`, or in an `EventLog`.
+
+    One saver serves sync and async graphs, from any thread or event loop. Every call is durable when it returns.
+    """
+
+    def __init__(self, store: LogOrStore = ".eventlog", *, serde: SerializerProtocol | None = None) -> None:
+        super().__init__(serde=serde)
+        self._log = open_log(store)
+        if self._log._tenant.objects.redaction and not is_standard(self.serde):
+            raise InvalidInputError("A log cannot redact what a custom serde has encoded. Use one or the other.")
+        # What was last loaded from each namespace by callers whose config cannot carry a visit.
+        self._loads: Cache[tuple[str, str], builtins.list[Visit]] = Cache(4 * limits.MIB)
+        self._generations: Cache[str, int] = Cache(4 * limits.MIB)
+
+    def __repr__(self) -> str:
+        return f"EventLogSaver({self._log!r})"
+
+    def _handle(self, thread_id: str) -> Handle:
+        """Every read and every commit of a thread goes through the handle that this returns."""
+        return Handle(self._log._tenant, thread_id)
+
+    def get_next_version(self, current: Any, channel: None = None) -> Any:
+        """Sorts with the versions of LangGraph's own savers. It needs no random part: no value is found by version."""
+        if isinstance(current, int | float):
+            return current + 1
+        return str(int(current.partition(".")[0]) + 1 if current else 1).zfill(records.VERSION_DIGITS)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return _again_if_pruned(partial(self._load, config))
+
+    def _load(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread_id, ns, checkpoint_id = _address(config)
+        handle = self._handle(thread_id)
+        journal = handle.journal
+        with handle.reading() as view:
+            latest = records.latest_id(view, ns)
+            located = records.locate(view, ns, checkpoint_id or latest)
+            visit = Visit(thread_id, ns, view, located, checkpoint_id in (None, latest))
+        self._begin(config, visit)
+        if located is None:
+            return None
+        codec = Codec(journal, self.serde, _epoch(view, config))
+        loaded = checkpoints.read(codec, thread_id, located)
+        visit.sending("", loaded.metadata)
+        return loaded
+
+    def _begin(self, config: RunnableConfig, visit: Visit) -> None:
+        key, settings = (visit.thread_id, visit.ns), config["configurable"]
+        if not config.keys() >= _KEYS_OF_A_COPIED_CONFIG:  # The caller's own, which is not ours to change.
+            self._loads.put(key, [visit], 1500)
+            return
+        self._loads.put(key, [], 300)
+        visit.in_loop = _IN_LOOP in settings and not config.get("max_concurrency")
+        outer = _visit(config, visit.thread_id)
+        if outer is not None and outer.ns == visit.ns:
+            outer = outer.outer
+        if visit.ns and outer is not None:
+            visit.nest_in(outer)
+        elif _IN_LOOP in settings and not visit.ns:
+            self._generations.put(visit.thread_id, visit.generation, 300)
+        elif _IN_LOOP in settings and (generation := self._generations.get(visit.thread_id)) is not None:
+            visit.generation = generation  # LangGraph passes no visit down when the thread id is not a string.
+        settings[visits.KEY] = visit
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """Newest first, as of the first item. A half-read iterator holds no lock."""
+        return islice(self._list(config, filter or {}, before), None if limit is None else max(limit, 0))
+
+    def _list(
+        self, config: RunnableConfig | None, filter: dict[str, Any], before: RunnableConfig | None
+    ) -> Iterator[CheckpointTuple]:
+        settings = (config or {}).get("configurable") or {}
+        below = ((before or {}).get("configurable") or {}).get("checkpoint_id")
+        thread_ids = self._log.threads() if settings.get("thread_id") is None else [str(settings["thread_id"])]
+        found = [
+            (order, thread_id, located)
+            for thread_id in thread_ids
+            for order, located in self._locate_all(
+                thread_id, settings.get("checkpoint_ns"), settings.get("checkpoint_id")
+            )
+            if not below or located.id < below
+        ]
+        for _, thread_id, located in sorted(found, key=lambda item: item[0], reverse=True):
+            codec = Codec(self._handle(thread_id).journal, self.serde)
+            try:
+                metadata = checkpoints.read_metadata(codec, Stored(codec.values, located.record)) if filter else {}
+                if all(metadata.get(key) == value for key, value in filter.items()):
+                    yield checkpoints.read(codec, thread_id, located)
+            except PrunedError:
+                if self._locate_all(thread_id, located.ns, located.id):  # Otherwise it was removed meanwhile.
+                    raise
+
+    def _locate_all(
+        self, thread_id: str, only_ns: str | None, only_id: str | None
+    ) -> builtins.list[tuple[str, Located]]:
+        """With a key to sort by: the id, except that a namespace's latest checkpoint always comes last."""
+        found = []
+        with self._handle(thread_id).reading() as view:
+            for ns in records.namespaces(view) if only_ns is None else [only_ns]:
+                latest, highest = records.latest_id(view, ns), view.last_key(CHECKPOINTS + ns)
+                for checkpoint_id in [only_id] if only_id else view.records(CHECKPOINTS + ns):
+                    if located := records.locate(view, ns, checkpoint_id):
+                        found.append((f"{highest} " if checkpoint_id == latest else checkpoint_id, located))
+        return found
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return _again_if_pruned(partial(self._delta_history, config, channels)) if channels else {}
+
+    def _delta_history(self, config: RunnableConfig, channels: Sequence[str]) -> dict[str, DeltaChannelHistory]:
+        thread_id, ns, checkpoint_id = _address(config)
+        handle = self._handle(thread_id)
+        journal = handle.journal
+        with handle.reading() as view:
+            located = records.locate(view, ns, checkpoint_id or records.latest_id(view, ns))
+            if located is None and checkpoint_id and (view.floor_seq or view.generation):
+                raise ConflictError(f"Checkpoint {checkpoint_id} of thread {thread_id!r} was pruned or deleted.")
+            trails = deltas.trails(view, journal.memo, located, channels) if located else {}
+        codec = Codec(journal, self.serde, _epoch(view, config))
+        histories: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
+        for channel, trail in trails.items():
+            histories[channel]["writes"] = [(task, channel, codec.thaw(value)) for task, value in trail.writes[::-1]]
+            if trail.seed is not None:
+                histories[channel]["seed"] = codec.thaw(trail.seed)
+        return histories
+
+    def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        thread_id, ns, _ = _address(config)
+        handle = self._handle(thread_id)
+        journal = handle.journal
+        with handle.reading() as view:
+            record = view.record(records.TRANSCRIPTS + ns, ref.transcript_id)
+        return transcripts.read(Codec(journal, self.serde, _epoch(view, config)), record, ref)
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        thread_id, ns, parent_id = _address(config)
+        handle, (run, visit) = self._handle(thread_id), self._visits(config, thread_id, ns)
+        codec = Codec(handle.journal, self.serde)
+        draft = checkpoints.Draft(
+            codec, ns, parent_id, checkpoint, get_checkpoint_metadata(config, metadata), new_versions
+        )
+
+        def build(transaction: Transaction) -> None:
+            repeated = transaction.record(CHECKPOINTS + ns, draft.id) is not None
+            follows = visit is not None and visit.stands_on(transaction, parent_id) and not repeated
+            if run is not None:
+                run.require_same_thread(transaction)
+            elif parent_id and transaction.generation and transaction.record(CHECKPOINTS + ns, parent_id) is None:
+                raise visits.deleted(thread_id)
+            if visit is not None and follows and metadata.get("source") != "fork":
+                visit.require_unrivalled(transaction)
+            draft.add_to(transaction, leads=run is not None or metadata.get("source") == "fork")
+            if visit is not None and (follows or visit is run):
+                visit.put(transaction, draft.id)
+
+        if visit is not None:
+            visit.sending(draft.id, metadata)
+        _commit(handle, run, build)
+        return checkpoints.config_of(thread_id, ns, draft.id)
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        thread_id, ns, checkpoint_id = _address(config)
+        if checkpoint_id is None:
+            raise InvalidInputError("Writes belong to a checkpoint, but the config has no checkpoint_id.")
+        handle, (run, visit) = self._handle(thread_id), self._visits(config, thread_id, ns)
+        codec = Codec(handle.journal, self.serde)
+        frozen = [(WRITES_IDX_MAP.get(c, index), c, codec.freeze(c, value)) for index, (c, value) in enumerate(writes)]
+        by_channel = {channel: value for _, channel, value in frozen}
+        stops = INTERRUPT in by_channel or ERROR in by_channel
+        answers = task_id == _NO_TASK and RESUME in by_channel
+
+        def build(transaction: Transaction) -> None:
+            if run is not None:
+                run.require_same_thread(transaction)
+            elif transaction.generation and not transaction.exists:
+                raise visits.deleted(thread_id)
+            early = visit is run and transaction.record(CHECKPOINTS + ns, checkpoint_id) is None
+            if visit is not None and (early or visit.stands_on(transaction, checkpoint_id)):
+                visit.require_unrivalled(transaction)
+                if answers and visit is run:
+                    visit.answer(transaction, checkpoint_id, by_channel[RESUME])
+            if stops:
+                transaction.remove(ANSWERS + ns, checkpoint_id)
+            records.add_writes(transaction, ns, checkpoint_id, str(task_id), task_path, frozen)
+            if visit is not None:
+                visit.wrote(transaction, checkpoint_id)
+
+        if visit is not None and stops:
+            visit.stopping(checkpoint_id)
+        waits = visit.lingering(checkpoint_id, set(by_channel)) if visit and task_id != _NO_TASK else nullcontext(0.0)
+        with waits as linger_s:
+            _commit(handle, run, build, linger_s)
+
+    def _visits(self, config: RunnableConfig, thread_id: str, ns: str) -> tuple[Visit | None, Visit | None]:
+        """The visit of the calling run, and the one to this namespace."""
+        run = _visit(config, thread_id)
+        if run is not None:
+            return run, run if run.ns == ns else None
+        return None, next(iter(self._loads.get((thread_id, ns)) or ()), None)
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Runs that are still going get `ConflictError`. A new run may reuse the id."""
+        self._handle(str(thread_id)).delete()
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy the whole history to a thread that has no checkpoints."""
+        housekeeping.copy(self._handle(str(source_thread_id)), self._handle(str(target_thread_id)))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Keep each namespace's latest checkpoint, with the value of every DeltaChannel; or `delete` the threads."""
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidInputError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r:.60}.")
+
+        def build(transaction: Transaction) -> None:
+            housekeeping.remove(transaction, lambda ns, held: held.keys() - {records.latest_id(transaction, ns) or ""})
+
+        for thread_id in _ids(thread_ids, "thread_ids"):
+            if strategy == "delete":
+                self.delete_thread(thread_id)
+            else:
+                self._handle(thread_id).commit(build, alone=True)
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Remove the checkpoints whose metadata has one of these run ids. It reads every thread."""
+        wanted = set(_ids(run_ids, "run_ids"))
+
+        def doomed(codec: Codec, ns: str, held: dict[str, Piece]) -> builtins.list[str]:
+            found = {key: checkpoints.read_metadata(codec, Stored(codec.values, piece)) for key, piece in held.items()}
+            return [
+                key for key, metadata in found.items() if "run_id" in metadata and str(metadata["run_id"]) in wanted
+            ]
+
+        for thread_id in self._log.threads() if wanted else ():
+            handle = self._handle(thread_id)
+            pick = partial(doomed, Codec(handle.journal, self.serde))
+            handle.commit(partial(housekeeping.remove, doomed=pick), alone=True)
+
+    def close(self) -> None:
+        """Wait for background packing and free the caches. Nothing is lost without it, and the saver stays usable."""
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def aclose(self) -> None:
+        await off_loop(self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await off_loop(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found = self.list(config, filter=filter, before=before, limit=limit)
+        while item := await off_loop(lambda: next(found, None)):
+            yield item
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await off_loop(self.get_delta_channel_history, config=config, channels=channels)
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        return await off_loop(self.get_transcript, config=config, ref=ref)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await off_loop(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await off_loop(self.put_writes, config, writes, task_id, task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await off_loop(self.delete_thread, thread_id)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await off_loop(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await off_loop(self.prune, thread_ids, strategy=strategy)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await off_loop(self.delete_for_runs, run_ids)
+
+
+def _address(config: RunnableConfig) -> tuple[str, str, str | None]:
+    settings = config.get("configurable") or {}
+    if settings.get("thread_id") is None:
+        raise InvalidInputError('The config needs a thread: {"configurable": {"thread_id": "..."}}.')
+    checkpoint_id = settings.get("checkpoint_id")
+    return (
+        str(settings["thread_id"]),
+        settings.get("checkpoint_ns") or "",
+        str(checkpoint_id) if checkpoint_id else None,
+    )
+
+
+def _visit(config: RunnableConfig, thread_id: str) -> Visit | None:
+    visit = config["configurable"].get(visits.KEY)
+    return visit if isinstance(visit, Visit) and visit.thread_id == thread_id else None
+
+
+def _epoch(view: View, config: RunnableConfig) -> object:
+    """Only a run writes back what it reads, so only its reads are worth remembering."""
+    return view.epoch if _IN_LOOP in config["configurable"] else None
+
+
+def _ids(given: Sequence[str], name: str) -> list[str]:
+    if isinstance(given, str):
+        raise InvalidInputError(f"{name} must be a list of ids, not one string.")
+    return [str(item) for item in given]
+
+
+def _again_if_pruned(read: Callable[[], T]) -> T:
+    try:
+        return read()
+    except PrunedError:
+        return read()  # The thread was pruned or deleted while it was being read.
+
+
+def _commit(handle: Handle, run: Visit | None, build: Callable[[Transaction], None], linger_s: float = 0) -> None:
+    try:
+        handle.commit(build, linger_s=linger_s)
+    except ConflictError as error:
+        if run is not None:
+            run.lose(error)
+        raise

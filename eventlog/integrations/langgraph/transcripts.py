@@ -1,0 +1,114 @@
+"""`TranscriptChannel`, which hands over only its new messages and gets a pointer back.
+
+A transcript's record is `[messages, ids]`, whole for each fork because the log shares lists anyway. `ids` holds the
+entries whose message id is not their message's own. The thread's state holds the messages, as for any other channel.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from langgraph.checkpoint import base
+from langgraph.checkpoint.serde import types
+
+from eventlog.errors import InvalidInputError
+from eventlog.integrations.langgraph.codec import Codec
+from eventlog.integrations.langgraph.records import TRANSCRIPTS, Stored, parts
+from eventlog.log.transaction import Transaction
+from eventlog.values import wire
+from eventlog.values.frozen import container, leaf
+from eventlog.values.reader import Reader
+from eventlog.values.wire import Piece
+
+# Older releases of LangGraph have no transcripts.
+_POINTERS = tuple(getattr(types, name) for name in ("_TranscriptRef", "_TranscriptWrite") if hasattr(types, name))
+
+
+def is_pointer(value: Any) -> bool:
+    return isinstance(value, _POINTERS)
+
+
+def pointers(values: Reader, stored: Stored) -> dict[str, Any]:
+    held = values.thaw(stored.extras["transcripts"]) if "transcripts" in stored.extras else {}
+    return {channel: types._TranscriptRef(*pointer) for channel, pointer in held.items()}
+
+
+def _open(values: Reader, record: Piece) -> tuple[list[Piece], dict[int, str]]:
+    messages, ids = parts(values, record)
+    return values.items(messages) or [], values.thaw(ids)
+
+
+def store(transaction: Transaction, ns: str, transcript_id: str, messages: Piece, ids: dict[int, str]) -> None:
+    transaction.put(TRANSCRIPTS + ns, transcript_id, container([messages, leaf(wire.encode(ids))]))
+
+
+def truncate(transaction: Transaction, ns: str, transcript_id: str, record: Piece, head: int) -> None:
+    messages, ids = _open(transaction.values, record)
+    if head < len(messages):
+        kept = transaction.values.put_items(False, messages[:head])
+        store(transaction, ns, transcript_id, kept, {seq: name for seq, name in ids.items() if seq <= head})
+
+
+def read(codec: Codec, record: Piece | None, ref: Any) -> Any:
+    messages, ids = _open(codec.values, record) if record else ([], {})
+    if len(messages) < ref.head:
+        raise InvalidInputError(f"Transcript {ref.transcript_id} has {len(messages)} entries, not {ref.head}.")
+    entries = [
+        types._TranscriptEntry(seq, ids.get(seq) or message.id, message)
+        for seq, message in enumerate(codec.thaw_items(messages[: ref.head]), 1)
+    ]
+    return types._Transcript(ref.transcript_id, entries, len(messages) > ref.head)
+
+
+class Addition:
+    """What one checkpoint adds to one transcript, checked by the rules that LangGraph sets for savers."""
+
+    def __init__(self, codec: Codec, channel: str, write: Any, changed: bool) -> None:
+        if isinstance(write, types._TranscriptRef):
+            write = types._TranscriptWrite(write.transcript_id, write.head, write.head)
+        self._channel, self._write, self._changed = channel, write, changed
+        self.pointer = types._TranscriptRef(write.transcript_id, write.head)
+        entries = write.entries
+        self._require(all(isinstance(e.message_id, str) and e.message_id for e in entries), "an entry has no id")
+        seqs = list(range(write.base + 1, write.head + 1))
+        self._require(write.head >= write.base >= 0 and [e.seq for e in entries] == seqs, "its entries have a gap")
+        self._require((write.parent_transcript_id is None) == (write.fork_seq is None), "its fork point is partial")
+        self._require(changed or not entries, "its channel has entries but no new version")
+        self._messages = [codec.freeze_item(channel, entry.value) for entry in entries]
+        self._ids = {e.seq: e.message_id for e in entries if getattr(e.value, "id", None) != e.message_id}
+        self._codec = codec
+
+    def _require(self, condition: bool, otherwise: str) -> None:
+        if not condition:
+            raise InvalidInputError(f"Cannot store transcript {self._write.transcript_id}: {otherwise}.")
+
+    def add_to(self, transaction: Transaction, ns: str, parent: Stored | None, replayed: Stored | None) -> Piece:
+        """Returns the channel's messages."""
+        values, write = transaction.values, self._write
+        record = transaction.record(TRANSCRIPTS + ns, write.transcript_id)
+        messages, ids = _open(values, record) if record else ([], {})
+        if replayed is not None:
+            self._require(pointers(values, replayed).get(self._channel) == self.pointer, "a replay moves its pointer")
+            stored = read(self._codec, record, self.pointer).entries[write.base :]
+            if [entry.message_id for entry in stored] != [entry.message_id for entry in write.entries]:
+                raise base.TranscriptConflictError(f"A replay changes transcript {write.transcript_id}.")
+            return values.put_items(False, messages[: write.head])
+        heads = dict(pointers(values, parent).values()) if parent else {}
+        if not self._changed:
+            self._require(record is not None and write.head <= len(messages), "it points at entries that are missing")
+        elif record is not None:
+            self._require(heads.get(write.transcript_id) == write.base, "it does not continue the parent checkpoint's")
+            if write.entries and len(messages) > write.base:
+                raise base.TranscriptConflictError(f"Transcript {write.transcript_id} goes past entry {write.base}.")
+        else:
+            self._require(write.base == (write.fork_seq or 0), "it does not start at its fork point")
+            if write.parent_transcript_id is not None:
+                origin = transaction.record(TRANSCRIPTS + ns, write.parent_transcript_id)
+                reaches = heads.get(write.parent_transcript_id, -1) >= write.base
+                self._require(origin is not None and reaches, "the parent checkpoint lacks what it forks from")
+                messages, ids = _open(values, origin or b"")
+        piece = values.put_items(False, [*messages[: write.base], *map(values.put, self._messages)])
+        if write.entries or record is None:
+            kept = {seq: name for seq, name in ids.items() if seq <= write.base}
+            store(transaction, ns, write.transcript_id, piece, kept | self._ids)
+        return piece
