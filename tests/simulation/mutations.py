@@ -1,0 +1,90 @@
+"""Each safety rule, turned off by editing the source of the function that keeps it."""
+
+import inspect
+import textwrap
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from eventlog.log import collect, layout
+from eventlog.log.cursor import Cursor
+from eventlog.log.history import History
+from eventlog.log.objects import Objects
+from tests.simulation.stores import Folder
+
+
+class Mutation(NamedTuple):
+    function: object
+    old: str
+    new: str
+    scenario: str = "zombies"
+    first_seed: int = 0  # Where to start looking. It only saves time.
+
+    @contextmanager
+    def applied(self):
+        source = textwrap.dedent(inspect.getsource(self.function))
+        assert self.old in source, f"{self.function.__name__} no longer contains {self.old!r}"
+        edited = {}
+        exec("from __future__ import annotations\n" + source.replace(self.old, self.new), edited)
+        with swapped(self.function, edited):
+            yield
+
+
+@contextmanager
+def swapped(function, edited):
+    original, function.__code__ = function.__code__, edited[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+MUTATIONS = {
+    "delete without waiting for the grace period": Mutation(collect._collect, "if not wait_s]", "if True]"),
+    "judge the grace period by the client's clock": Mutation(
+        collect._collect, "objects.list(names.covers, limit=1).time_s", "objects.runtime.stamp()[1]"
+    ),
+    "delete without checking the cover's hashes": Mutation(collect._collect, "_check(history,", "(history,", "threads"),
+    "delete a cover for one that does not outrank it": Mutation(
+        collect._replaced, "_rank(pack) > _rank(part)", "pack != part"
+    ),
+    "stay fresh for ever": Mutation(Objects.fresh, "self.runtime.age_s(stamp) < grace_s / 2", "True"),
+    "count freshness from the end of a listing": Mutation(
+        layout.list_covered,
+        "_promptly(objects, lambda stamp: (newest(objects, names, names.covers), stamp))",
+        "newest(objects, names, names.covers), objects.runtime.stamp()",
+    ),
+    "let a 404 refresh a handle": Mutation(
+        Cursor.catch_up,
+        "        if not self.fresh:\n            break\n        if block is None:\n",
+        "        if block is not None and not self.fresh:\n            break\n        if block is None:\n"
+        "            self._clear_at = self._objects.runtime.stamp()\n",
+    ),
+    "trust a read-back that returns to a stale handle": Mutation(
+        Cursor.catch_up,
+        "        if not self.fresh:\n            break\n        if block is None:\n",
+        "        if block is None and not self.fresh:\n            break\n        if block is None:\n",
+    ),
+    "acknowledge a create without listing when stale": Mutation(Cursor.send, "created and self.fresh", "created"),
+    "take a covered segment for lost": Mutation(
+        Cursor.send, "self._read_back(block)", "self._read_back(block) and not created"
+    ),
+    "take a covered segment for ours": Mutation(
+        Cursor.send, "self._read_back(block)", "self._read_back(block) or created"
+    ),
+    "let segments outrank covers": Mutation(
+        History.read_block,
+        "    payload = self.objects.read(part.name)\n",
+        "    loose = part.cover and part.first == part.last and self.read_block(self.names.segment(part.last))\n"
+        "    if loose:\n        return loose\n    payload = self.objects.read(part.name)\n",
+    ),
+    "trust a segment read while stale": Mutation(History.fetch, "if oldest and", "if False and"),
+    "accept a slow listing": Mutation(layout._promptly, "objects.fresh(stamp)", "True"),
+    "list a folder without the lock": Mutation(
+        Folder.list,
+        "return self._visit(",
+        "return self.list_unlocked(prefix, after=after, limit=limit, details=details) or (",
+    ),
+    "skip the read-back after a 412": Mutation(
+        Cursor.send, "self._read_back(block)", "self._read_back(block) and created", "threads"
+    ),
+}

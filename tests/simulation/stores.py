@@ -1,0 +1,211 @@
+"""A bucket and a folder that misbehave in every way that the real ones may."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from email.utils import formatdate
+from functools import lru_cache
+from io import BytesIO
+from types import SimpleNamespace
+from zlib import crc32
+
+from botocore.exceptions import ClientError, ReadTimeoutError
+
+from eventlog.errors import OutcomeUnknownError, StoreError
+from eventlog.store import Page, Store
+from eventlog.store.memory import MemoryStore
+from eventlog.store.s3 import S3Store
+
+_LONGEST_STALL_S = 200
+
+
+class Server:
+    """The objects, and the faults between them and each process. `watcher` sees every create and delete."""
+
+    def __init__(self, scheduler, watcher, remote):
+        self.scheduler, self.rng, self.watcher, self.remote = scheduler, scheduler.rng, watcher, remote
+        self.objects = MemoryStore(clock=lambda: scheduler.now_s)
+        self.faults = Counter()
+        self.trace = 0  # A checksum of what was asked and when, to show that a seed replays.
+        self.rates = {
+            "stall": self.rng.choice([0.01, 0.03, 0.08]),
+            "freeze": self.rng.choice([0, 0.004]),
+            "crash": self.rng.choice([0, 0.002, 0.006]),
+            "lost reply": self.rng.choice([0, 0.05, 0.2]),
+            "late put": self.rng.choice([0, 0.05, 0.2]),
+            "409": self.rng.choice([0, 0.05]),
+            "503": self.rng.choice([0, 0.05]),
+            "outage": self.rng.choice([0, 0.002]),
+            "short page": self.rng.choice([0, 0.3]),
+        }
+        self.down_until_s = 0.0
+        self.stalls_end_together = self.rng.random() < 0.6  # As when a partition heals.
+
+    def open(self):
+        return S3Store("bucket", client=_Client(self)) if self.remote else Folder(self)
+
+    def happens(self, fault):
+        if (
+            self.scheduler.task is None
+            or self.scheduler.process.spared
+            or self.rng.random() >= self.rates.get(fault, 0)
+        ):
+            return False
+        self.faults[fault] += 1
+        return True
+
+    def travel(self):
+        """One way between a process and the store."""
+        scheduler, process = self.scheduler, self.scheduler.process
+        if scheduler.task is None:
+            return
+        if process is not scheduler.world:
+            process.dead |= self.happens("crash")
+            if self.happens("freeze"):
+                process.frozen_until_s = scheduler.now_s + self.rng.uniform(1, _LONGEST_STALL_S)
+        self.trace = crc32(f"{process.name} {scheduler.now_s}".encode(), self.trace)
+        delay_s = self.rng.random() / 10
+        if self.happens("stall"):
+            healed_s = -scheduler.now_s % _LONGEST_STALL_S
+            delay_s += healed_s if self.stalls_end_together else self.rng.uniform(1, _LONGEST_STALL_S)
+        scheduler.sleep(delay_s)
+
+    def create(self, key, data):
+        stored = data[:-1] if "/c/" in key and self.happens("torn cover") else data
+        created = self.objects.create(key, stored)
+        if created:
+            self.watcher.created(key, stored, intact=stored is data)
+        return created
+
+    def delete(self, keys):
+        self.objects.delete(keys)
+        self.watcher.deleted(keys)
+
+
+class Folder(Store):
+    url, grace_s, remote = "/simulated", 0.0, False
+
+    def __init__(self, server):
+        self.server = server
+
+    def _visit(self, act):
+        self.server.travel()
+        result = act()
+        self.server.travel()
+        return result
+
+    def create(self, key, data):
+        if self.server.happens("503"):
+            raise StoreError("No space left.")
+        created = self._visit(lambda: self.server.create(key, data))
+        if created and self.server.happens("lost reply"):
+            raise OutcomeUnknownError("Linked, but the flush failed.")
+        return created
+
+    def get(self, key, start=0, stop=None):
+        return self._visit(lambda: self.server.objects.get(key, start, stop))
+
+    def list(self, prefix, *, after="", limit=1000, details=False):
+        """All at once, as under the shared lock."""
+        return self._visit(lambda: self.server.objects.list(prefix, after=after, limit=limit, details=details))
+
+    def list_unlocked(self, prefix, *, after="", limit=1000, details=False):
+        """As reading a directory is without the lock: a name that comes or goes meanwhile may be missed."""
+        before, later = (self._visit(lambda: self.server.objects.list(prefix, after=after, details=True)) for _ in "12")
+        entries = [entry for entry in later.entries if entry in before.entries]
+        return Page(entries[:limit], len(entries) > limit, before.time_s)
+
+    def delete(self, keys):
+        done = self.server.rng.randrange(len(keys) + 1) if self.server.happens("503") else len(keys)
+        self._visit(lambda: self.server.delete(keys[:done]))
+        if done < len(keys):
+            raise StoreError("Cut short.")
+
+    def now(self):
+        return self.server.scheduler.wall_s()
+
+
+_date = lru_cache(maxsize=4)(lambda second: formatdate(second, usegmt=True))
+
+
+class _Client:
+    """As much of boto3's client as `S3Store` uses, so that its retries run for real."""
+
+    def __init__(self, server):
+        self.server, self.hooks = server, {}
+        events = SimpleNamespace(register_last=lambda event, hook, unique_id: self.hooks.update({event: hook}))
+        self.meta = SimpleNamespace(events=events, endpoint_url="simulated")
+
+    def close(self):
+        pass
+
+    def _request(self, act):
+        server, scheduler = self.server, self.server.scheduler
+        server.travel()
+        if server.happens("outage"):
+            server.down_until_s = scheduler.now_s + server.rng.uniform(5, 100)
+        refused = server.happens("503") or (scheduler.task is not None and scheduler.now_s < server.down_until_s)
+        status, reply = (503, "SlowDown") if refused else act()
+        metadata = {"HTTPStatusCode": status, "HTTPHeaders": {"date": _date(int(scheduler.now_s))}}
+        server.travel()
+        if status is None:
+            scheduler.sleep(15)
+            raise ReadTimeoutError(endpoint_url="simulated")
+        if status >= 300:
+            raise ClientError({"Error": {"Code": reply}, "ResponseMetadata": metadata}, "request")
+        return reply | {"ResponseMetadata": metadata}
+
+    def put_object(self, Key, Body, IfNoneMatch, **_):
+        server, scheduler = self.server, self.server.scheduler
+
+        def act():
+            if server.happens("409"):
+                return 409, "ConditionalRequestConflict"
+            if server.happens("late put"):
+                scheduler.spawn(lambda: server.create(Key, Body), scheduler.world, server.rng.uniform(0, 300))
+                return None, None
+            created = server.create(Key, Body)
+            if server.happens("lost reply"):
+                return None, None
+            return (200, {}) if created else (412, "PreconditionFailed")
+
+        received = self.hooks["response-received.s3.PutObject"]
+        self.hooks["before-send.s3.PutObject"]()
+        try:
+            reply = self._request(act)
+        except ClientError as error:
+            received({"status_code": error.response["ResponseMetadata"]["HTTPStatusCode"]}, None)
+            raise
+        except ReadTimeoutError as error:
+            received(None, error)
+            raise
+        received({"status_code": 200}, None)
+        return reply
+
+    def get_object(self, Key, **_):
+        def act():
+            data = self.server.objects.get(Key)
+            return (404, "NoSuchKey") if data is None else (200, {"Body": BytesIO(data)})
+
+        return self._request(act)
+
+    def list_objects_v2(self, Prefix, MaxKeys, StartAfter="", ContinuationToken="", **_):
+        def act():
+            limit = min(MaxKeys, self.server.rng.randrange(1, 6)) if self.server.happens("short page") else MaxKeys
+            page = self.server.objects.list(Prefix, after=ContinuationToken or StartAfter, limit=limit, details=True)
+            contents = [
+                {"Key": key, "Size": size, "LastModified": datetime.fromtimestamp(int(modified_s), UTC)}
+                for key, size, modified_s in page.entries
+            ]
+            token = {"NextContinuationToken": page.entries[-1].key} if page.more else {}
+            return 200, {"Contents": contents, "IsTruncated": page.more, **token}
+
+        return self._request(act)
+
+    def delete_objects(self, Delete, **_):
+        def act():
+            keys = [item["Key"] for item in Delete["Objects"]]
+            failed = [key for key in keys if self.server.happens("503")]
+            self.server.delete([key for key in keys if key not in failed])
+            return 200, {"Errors": [{"Key": key, "Code": "InternalError"} for key in failed]}
+
+        return self._request(act)

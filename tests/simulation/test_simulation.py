@@ -1,0 +1,28 @@
+"""A quick set of seeds, and proof that the simulation can fail. `make simulate` runs many more."""
+
+import pytest
+
+from eventlog import CorruptionError
+from tests.simulation.mutations import MUTATIONS
+from tests.simulation.scenarios import SCENARIOS, simulate
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("seed", range(8))
+def test_nothing_is_lost(scenario, seed):
+    counts, _ = simulate(seed, scenario)
+    assert counts["acknowledged"] > 0
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_seed_replays_exactly(scenario):
+    assert simulate(1, scenario) == simulate(1, scenario) != simulate(2, scenario)
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_turning_off_a_rule_is_caught(name):
+    mutation = MUTATIONS[name]
+    with mutation.applied(), pytest.raises((AssertionError, CorruptionError)):
+        for seed in range(mutation.first_seed, mutation.first_seed + 400):
+            simulate(seed, mutation.scenario)
+    simulate(seed, mutation.scenario)  # With the rule back, the same seed passes.
