@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
@@ -101,23 +102,23 @@ class Logged(NamedTuple):
         return self.seq - self.entry.back if self.entry.back else None
 
 
-def chain(before: bytes, canonical: bytes) -> bytes:
+def chain(before: bytes, canonical: msgspec.Raw) -> bytes:
     digest = sha256(before)
     digest.update(canonical)
     return digest.digest()
 
 
-def encode_block(before: bytes, after: bytes, canonical: list[bytes]) -> bytes:
-    return encode((before, after, list(map(msgspec.Raw, canonical))))
+def encode_block(before: bytes, after: bytes, canonical: list[msgspec.Raw]) -> bytes:
+    return encode((before, after, canonical))
 
 
 class Block:
     """Consecutive commits from one segment or pack, between two hashes of the chain."""
 
-    __slots__ = ("after", "before", "commits", "first", "last", "place", "size_bytes")
+    __slots__ = ("after", "before", "commits", "first", "last", "payload", "place")
 
     def __init__(
-        self, place: str, first: int, before: bytes, after: bytes, commits: list[Commit], size_bytes: int
+        self, place: str, first: int, before: bytes, after: bytes, commits: list[Commit], payload: bytes
     ) -> None:
         self.place = place
         self.first = first
@@ -125,30 +126,32 @@ class Block:
         self.before = before
         self.after = after
         self.commits = commits
-        self.size_bytes = size_bytes
+        # Hashes are over the bytes as written: encoding a commit again could spell it differently.
+        self.payload = payload
 
     @classmethod
     def decode(cls, place: str, first: int, last: int, payload: bytes) -> Block:
         body = _decode(_decode_body, place, payload)
-        if len(body.commits) != last - first + 1:
+        if not 0 < len(body.commits) == last - first + 1:
             raise CorruptionError(f"{place} is damaged: it holds {len(body.commits)} commits.")
-        return cls(place, first, body.before, body.after, body.commits, len(payload))
+        return cls(place, first, body.before, body.after, body.commits, payload)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.payload)
 
     def hash_after(self, number: int) -> bytes:
         """The chain's hash after segment `number`, which may be the one just before this block."""
         if number == self.last:
             return self.after
-        digest = self.before
-        for commit in self.commits[: number - self.first + 1]:
-            digest = chain(digest, encode(commit))
-        return digest
+        if number < self.first:
+            return self.before
+        return reduce(chain, _split_body(self.payload)[2][: number - self.first + 1], self.before)
 
-    def canonical(self) -> list[bytes]:
+    def canonical(self) -> list[msgspec.Raw]:
         """Each commit's canonical bytes, checked against the chain."""
-        encoded, digest = list(map(encode, self.commits)), self.before
-        for canonical in encoded:
-            digest = chain(digest, canonical)
-        if digest != self.after:
+        encoded = _split_body(self.payload)[2]
+        if reduce(chain, encoded, self.before) != self.after:
             raise CorruptionError(f"{self.place} is damaged: its commits do not match its hash.")
         return encoded
 
@@ -158,6 +161,7 @@ class Block:
 
 
 _decode_body = msgspec.msgpack.Decoder(_Body)
+_split_body = msgspec.msgpack.Decoder(tuple[bytes, bytes, list[msgspec.Raw]]).decode
 _decode_snapshot = msgspec.msgpack.Decoder(Snapshot)
 _decode_records = msgspec.msgpack.Decoder(dict[str, Piece])
 

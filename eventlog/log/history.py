@@ -29,7 +29,7 @@ from eventlog.values.wire import INDEX_BITS, INDEX_MASK, Node, Ref
 
 T = TypeVar("T")
 
-_BLOCKS_BYTES = 192 * limits.MIB
+_BLOCKS_BYTES = 256 * limits.MIB
 _BATCH_BYTES = 32 * limits.MIB
 _BATCH_OBJECTS = 96
 _READ_AHEAD_SEGMENTS = 4096
@@ -78,7 +78,7 @@ class History:
             layout = self.relist()
 
     def remember(self, block: Block) -> None:
-        share = block.size_bytes // len(block.commits) + 200
+        share = 2 * block.size_bytes // len(block.commits) + 200
         for number, commit in enumerate(block.commits, block.first):
             self._blocks.put(number, block, share + 50 * len(commit.nodes) + 300 * len(commit.entries))
 

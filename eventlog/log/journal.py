@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+from msgspec import Raw
+
 from eventlog import limits
 from eventlog.cache import Cache
-from eventlog.errors import ConflictError, EventLogError, OutcomeUnknownError
+from eventlog.errors import ConflictError, InvalidInputError, OutcomeUnknownError
 from eventlog.log.cursor import Cursor
 from eventlog.log.format import Block, chain, encode_block
 from eventlog.log.head import Head
@@ -207,14 +209,14 @@ class Journal:
         commit = transaction.finish(self._writer, self._counter, self.thread_id)
         number, before = cursor.head.number + 1, cursor.head.hash
         try:
-            canonical = encode(commit)
+            canonical = Raw(encode(commit))
         except UnicodeEncodeError as error:
-            raise EventLogError(f"A name in this commit is not valid Unicode: {error}") from None
+            raise InvalidInputError(f"A name in this commit is not valid Unicode: {error}") from None
         if len(canonical) > limits.COMMIT_BYTES + limits.COMMIT_BYTES // 4:
             raise CommitTooLargeError
         after = chain(before, canonical)
         name, payload = self.names.segment(number).name, encode_block(before, after, [canonical])
-        block = Block(objects.place(name), number, before, after, [commit], len(payload))
+        block = Block(objects.place(name), number, before, after, [commit], payload)
         stamp = objects.runtime.stamp()
         if not cursor.send(name, block, objects.wrap(name, payload)):
             self._streak = 0

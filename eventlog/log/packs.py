@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from eventlog.log.envelope import FAST, TIGHT
 from eventlog.log.format import chain, encode_block
 from eventlog.log.history import History
@@ -17,7 +19,7 @@ class Link(NamedTuple):
     number: int
     seq: int
     before: bytes
-    canonical: bytes
+    canonical: Raw
 
 
 def links(history: History, first: int, last: int) -> Iterator[Link]:
