@@ -23,6 +23,7 @@ _MEASURED_ROWS = 1000
 _MIN_COLUMN_WIDTH = 8
 _MAX_PADDED_WIDTH = 80
 _MAX_ERROR_CHARS = 2000
+_LONGEST_DECIMAL_BITS = 14_000  # Python refuses to print more than 4,300 digits.
 
 Progress = Callable[[int, int | None], None]
 
@@ -69,6 +70,8 @@ def count(number: int, noun: str) -> str:
 
 
 def _jsonable(value: Any) -> Any:
+    if isinstance(value, int) and value.bit_length() > _LONGEST_DECIMAL_BITS:
+        return hex(value)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):

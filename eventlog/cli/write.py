@@ -47,7 +47,7 @@ def append(
         str | None,
         typer.Option(
             metavar="JSON",
-            help='New values by channel. A channel may hold {"$extend": [...]}, {"$merge": {...}} or {"$remove": true}.',
+            help='Values by channel. A channel may hold {"$extend": [...]}, {"$merge": {...}} or {"$remove": true}.',
         ),
     ] = None,
     actor: Annotated[str | None, typer.Option(metavar="NAME", help="Who did it.")] = None,

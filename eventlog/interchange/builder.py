@@ -97,7 +97,7 @@ class Builder:
         return self.values.put(self._freezer.freeze(value))
 
     def _members(self, spelled: Any, mapping: bool, start: int, path: Path, place: int) -> list[bytes]:
-        if not isinstance(spelled, dict if mapping else list):
+        if type(spelled) is not (dict if mapping else list):
             raise ValueError("a splice adds to a list or an object of its own kind")
         if not mapping:
             return [self._build(item, (*path, index), _VALUE) for index, item in enumerate(spelled, start)]

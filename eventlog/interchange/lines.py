@@ -6,7 +6,7 @@ import tempfile
 from base64 import b64decode
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import IO, Annotated, Any
 
@@ -20,6 +20,8 @@ from eventlog.log.names import check_name
 
 Seq = Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
+_FIRST_TIME, _LAST_TIME = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class _Line(msgspec.Struct, tag_field=KIND, forbid_unknown_fields=True):
@@ -123,7 +125,7 @@ class Exported:
         self.count += 1
         if isinstance(line, Event):
             self._add_event(number, line)
-        elif isinstance(line, Pruned) and self.count == 2:
+        elif isinstance(line, Pruned) and self.count == 2 and _FIRST_TIME <= line.time < _LAST_TIME:
             self.pruned = line
         elif isinstance(line, Scope) and line.seq <= self.floor_seq:
             self.scopes.append((number, line))
@@ -142,8 +144,8 @@ class Exported:
         if (event.thread_id, event.seq) != (self.thread_id, self.seq + 1):
             raise ValueError(f"event {self.seq + 1} of thread {self.thread_id!r} belongs here")
         before = self.events[-1][1] if self.events else self.pruned
-        if before and event.time < before.time:
-            raise ValueError("this event's time is before the last one's")
+        if not (before.time if before else _FIRST_TIME) <= event.time < _LAST_TIME:
+            raise ValueError("this event's time is out of range, or before the last one's")
         self.events.append((number, event))
 
     def finish(self, end: End) -> None:

@@ -48,6 +48,11 @@ def _is_event(value: Any) -> bool:
     return not is_message(value) and not _message_lists({key: value[key] for key in value if key != "data"})
 
 
+def _is_loose_message(value: Any) -> bool:
+    """A conversation may have an author and a text of its own."""
+    return isinstance(value, dict) and ("role" in value or is_message(value)) and not _message_lists(value)
+
+
 def _is_message_list(value: Any) -> bool:
     """Tool calls and reasoning stand between messages in some formats, with a type and no role."""
     if not isinstance(value, list) or not any(map(is_message, value)):
@@ -119,7 +124,7 @@ def read_series(source: Source) -> Iterator[Series]:
     for _, group in groupby(source, key=lambda item: item.array):
         loose: list[Item] = []  # Messages and events that no object holds.
         for item in group:
-            if is_message(item.value) or _is_event(item.value):
+            if _is_event(item.value) or _is_loose_message(item.value):
                 loose.append(item)
                 continue
             try:

@@ -47,10 +47,10 @@ class Shapes(dict[Piece, Shape]):
     """Measures each piece of one thread once, when it is first looked up. It lives for one pass over that thread."""
 
     def __init__(self, values: Reader) -> None:
-        self.values = values
+        self._reader = values
 
     def __missing__(self, piece: Piece) -> Shape:
-        children, keys, code, body = open_value(self.values, piece)
+        children, keys, code, body = open_value(self._reader, piece)
         size_bytes, height = len(body), 0
         if children is not None:
             tokens, sizes, heights = zip(*map(self.__getitem__, children), strict=True) if children else ((), (), ())

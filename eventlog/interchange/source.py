@@ -23,6 +23,14 @@ _GZIP_RATIO = 200
 _INTEGER_DIGITS = 4000
 _TOKEN_CHARS = 16  # An error this near the end of the buffer may only be a token that the buffer cuts in two.
 _BLANK = re.compile("[ \t\n\ufeff]*")  # Files that were joined with `cat` have a BOM in the middle.
+_TRAILING_COMMA = "remove the comma before the closing bracket"
+_MISTAKES = {
+    "```": "remove the Markdown fence",
+    "//": "remove the comment",
+    "/*": "remove the comment",
+    "#": "remove the comment",
+    "'": "strings need double quotes",
+}
 TOO_DEEP = f"it is nested more than {limits.NESTING_LEVELS} levels deep"
 
 
@@ -77,6 +85,8 @@ class Source:
 
     def only_value(self) -> Any:
         scanner = _Scanner(self)
+        if not scanner.peek():
+            raise self.error(1, "it is empty, where JSON belongs")
         value = scanner.value()
         if scanner.peek():
             raise self.error(scanner.line, "there is more than one JSON value")
@@ -114,6 +124,15 @@ def _texts(file: IO[bytes]) -> Iterator[str]:
         raise _UnreadableError(str(error), 0) from None
 
 
+def _cause(error: json.JSONDecodeError) -> str:
+    """The mistakes that people make by hand, by name."""
+    rest = error.doc[error.pos : error.pos + 20]
+    if rest[:1] in ("]", "}") and error.doc[max(0, error.pos - 200) : error.pos].rstrip().endswith(","):
+        return _TRAILING_COMMA
+    named = (cause for start, cause in _MISTAKES.items() if rest.startswith(start))
+    return next(named, f"{error.msg.removesuffix(' at')} at {rest.partition(chr(10))[0]!r}")
+
+
 class _UnreadableError(Exception):
     """Its arguments are the reason, and how many lines past the text so far it lies."""
 
@@ -137,7 +156,8 @@ class _Scanner:
             self._at += 1
             more = self.peek() != "]"
             while more:
-                self.peek()
+                if self.peek() == "]":
+                    raise self._source.error(self.line, f"this is not valid JSON ({_TRAILING_COMMA})")
                 yield Item(self.line, self.value(), arrays)
                 if (mark := self.peek()) not in (",", "]"):
                     fault = "expected ',' or ']'" if mark else "the file is cut off"
@@ -177,7 +197,7 @@ class _Scanner:
         stop = min(error.pos, len(self._text.rstrip()))
         line = self.line + self._text.count("\n", self._at, stop)
         cut = stop < error.pos or stop == len(self._text) or error.msg.startswith("Unterminated")
-        reason = "the JSON is cut off" if cut else f"this is not valid JSON ({error.msg.removesuffix(' at')})"
+        reason = "the JSON is cut off" if cut else f"this is not valid JSON ({_cause(error)})"
         return self._source.error(line, reason + f", in the value that starts at line {self.line}" * (line > self.line))
 
     def _advance(self, to: int) -> None:
