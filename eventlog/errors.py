@@ -13,6 +13,14 @@ class ThreadDeletedError(ConflictError):
     """The thread was deleted after this handle first used it."""
 
 
+class LeaseHeldError(ConflictError):
+    """Another writer holds the thread's lease."""
+
+
+class LeaseLostError(ConflictError):
+    """This writer's lease lapsed and another writer came, so it may write no more."""
+
+
 class OutcomeUnknownError(EventLogError):
     """The store never answered, so the write may or may not be committed."""
 

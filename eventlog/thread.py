@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar, overload
 from eventlog.batch import Batch, Draft
 from eventlog.errors import ConflictError, InvalidInputError, PrunedError
 from eventlog.feed import Feed, check_seq
-from eventlog.log import artifacts, custody, forks
+from eventlog.log import artifacts, custody, forks, leases
 from eventlog.log.events import Change, Event, to_time_us
 from eventlog.log.handle import Handle
 from eventlog.log.runtime import off_loop
@@ -207,6 +207,16 @@ class Thread:
         """End the legal hold, if there is one."""
         custody.release(self._handle)
 
+    @contextmanager
+    def lease(self, lease_s: float = leases.DEFAULT_S) -> Iterator[None]:
+        """Make this handle the thread's only writer for the block, or raise `ConflictError` if another one is.
+
+        It is renewed in the background. If this process dies or freezes for `lease_s`, others may write again, and
+        from then on this handle's writes raise `ConflictError`.
+        """
+        with self._handle.leased(leases.check_duration(lease_s)):
+            yield
+
     def put_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
         """Stream a file (a path, an open binary file or bytes) into the thread. Keep the result in the state."""
         if isinstance(source, str | os.PathLike):
@@ -311,6 +321,20 @@ class Thread:
 
     async def arelease(self) -> None:
         await off_loop(self.release)
+
+    @asynccontextmanager
+    async def alease(self, lease_s: float = leases.DEFAULT_S) -> AsyncIterator[None]:
+        import asyncio
+
+        lease = self.lease(lease_s)
+        taking = asyncio.ensure_future(off_loop(lease.__enter__))
+        try:
+            await asyncio.shield(taking)
+            yield
+        finally:
+            await asyncio.wait([taking])  # A cancelled caller must not leave its heartbeat running.
+            if taking.exception() is None:
+                await off_loop(lease.__exit__, None, None, None)
 
     async def aput_artifact(self, source: ArtifactSource, *, name: str | None = None) -> Artifact:
         return await off_loop(self.put_artifact, source, name=name)

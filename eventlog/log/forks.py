@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from eventlog.errors import ConflictError, InvalidInputError
 from eventlog.log import artifacts, custody
 from eventlog.log.handle import Handle
@@ -12,8 +14,10 @@ from eventlog.values.transfer import Transfer
 from eventlog.values.wire import Piece
 
 
-def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
-    """Returns the new thread's state."""
+def fork(
+    source: Handle, past: Past, seq: int, target: Handle, then: Callable[[Transaction], None] | None = None
+) -> Piece:
+    """Returns the new thread's state. `then` adds to the same commit."""
     if not past.seq:
         raise InvalidInputError(f"Thread {source.thread_id!r} has no events, so there is nothing to fork.")
 
@@ -35,7 +39,10 @@ def fork(source: Handle, past: Past, seq: int, target: Handle) -> Piece:
     def build(transaction: Transaction) -> Piece:
         require_empty(transaction.seq)
         inherit(transaction)
-        return transaction.append("fork", origin, update=update, whole=True).entry.root
+        transaction.append("fork", origin, update=update, whole=True)
+        if then is not None:
+            then(transaction)
+        return transaction.root()
 
     return target.commit(build)
 

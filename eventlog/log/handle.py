@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
-from eventlog.errors import PrunedError, ThreadDeletedError
+from eventlog.errors import ConflictError, EventLogError, LeaseHeldError, PrunedError, ThreadDeletedError
+from eventlog.log import leases
 from eventlog.log.collect import collect
 from eventlog.log.journal import Journal
 from eventlog.log.names import check_name
@@ -16,6 +19,8 @@ from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 
 T = TypeVar("T")
+
+logger = logging.getLogger("eventlog")
 
 
 class Handle:
@@ -28,6 +33,7 @@ class Handle:
         self.tenant = tenant
         self.thread_id = check_name(thread_id, "A thread id")
         self.generation: int | None = None
+        self.hold: leases.Hold | None = None
 
     @property
     def journal(self) -> Journal:
@@ -41,8 +47,12 @@ class Handle:
                 self.generation = view.generation
             yield view
 
-    def commit(self, build: Callable[[Transaction], T], *, linger_s: float = 0, alone: bool = False) -> T:
-        """See `Journal.commit`."""
+    def commit(
+        self, build: Callable[[Transaction], T], *, linger_s: float = 0, alone: bool = False, past_lease: bool = False
+    ) -> T:
+        """See `Journal.commit`. While the thread is leased, only the holder may write, unless `past_lease`."""
+        if not past_lease:
+            build = self._under_lease(build)
 
         def fenced(transaction: Transaction) -> tuple[T, int | None]:
             if self.generation not in (None, transaction.generation):
@@ -55,7 +65,54 @@ class Handle:
         result, self.generation = self.journal.commit(fenced, linger_s=linger_s, alone=alone)
         return result
 
-    def delete(self, check: Callable[[Transaction], None] | None = None) -> None:
+    def _under_lease(self, build: Callable[[Transaction], T]) -> Callable[[Transaction], T]:
+        if self.hold is None:
+            return partial(leases.as_other, build=build)
+        return partial(leases.as_holder, hold=self.hold, began=self.tenant.objects.runtime.stamp(), build=build)
+
+    @contextmanager
+    def leased(self, duration_s: float) -> Iterator[None]:
+        if self.hold is not None:
+            raise LeaseHeldError(f"This handle already holds the lease on thread {self.thread_id!r}.")
+        began = self.tenant.objects.runtime.stamp()
+        epoch = self.commit(partial(leases.acquire, duration_s=duration_s), past_lease=True)
+        self.hold = leases.Hold(epoch, duration_s, began)
+        try:
+            with self.heartbeats():
+                yield
+        finally:
+            with suppress(EventLogError):  # It is lost already, or will lapse.
+                self.commit(leases.release)
+            self.hold = None
+
+    def renew(self) -> None:
+        """A commit with no event."""
+        if hold := self.hold:
+            self.commit(partial(leases.renew, hold=hold))
+
+    @contextmanager
+    def heartbeats(self) -> Iterator[None]:
+        """Keep the lease while the holder has nothing else to commit."""
+        hold, runtime = self.hold, self.tenant.objects.runtime
+        assert hold is not None
+
+        def beat() -> bool:
+            try:
+                if self.hold is hold and runtime.age_s(hold.renewed) > hold.duration_s / 4:
+                    self.renew()
+            except ConflictError:
+                return False
+            except EventLogError as error:
+                logger.warning("Could not renew the lease on %r: %s", self.thread_id, error)
+            return True
+
+        stop = runtime.every(hold.duration_s / 6, beat)
+        try:
+            yield
+        finally:
+            stop()
+
+    def delete(self, check: Callable[[Transaction], None] | None = None, *, past_lease: bool = False) -> None:
         """Hide the thread and fence its writers.
 
         Where no grace period applies, its bytes go too. `check` may refuse.
@@ -69,7 +126,7 @@ class Handle:
                 transaction.delete()
 
         journal = self.journal
-        journal.commit(build, alone=True)
+        journal.commit(build if past_lease else self._under_lease(build), alone=True)
         self.generation = None
         journal.upkeep.wait()
         with journal.reading() as view:

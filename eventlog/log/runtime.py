@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,7 @@ P = ParamSpec("P")
 
 Stamp = tuple[float, float]
 
-_POOL_SIZES = {"requests": 96, "upkeep": 4, "async": 128}
+_POOL_SIZES = {"requests": 96, "upkeep": 4, "threads": 16, "async": 128}
 _pools: dict[str, ThreadPoolExecutor] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)
@@ -60,6 +61,29 @@ class Runtime:
         """The calls must not use `parallel` themselves: they would wait for their own pool."""
         futures = [_submit("requests", call) for call in calls[1:]]
         return [call() for call in calls[:1]] + [future.result() for future in futures]
+
+    def fan_out(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """For calls that each read a thread, and so use `parallel` themselves."""
+        return [future.result() for future in [_submit("threads", call) for call in calls]]
+
+    def wait(self, event: threading.Event, seconds: float) -> bool:
+        """Sleep until `event` is set, at most that long."""
+        return event.wait(seconds)
+
+    def spawn(self, call: Callable[[], None], name: str) -> None:
+        """Run a call of any length on a thread of its own, which does not keep the process alive."""
+        threading.Thread(target=call, name=f"eventlog-{name}", daemon=True).start()
+
+    def every(self, seconds: float, tick: Callable[[], bool]) -> Callable[[], None]:
+        """Call `tick` in the background until it returns False, or the returned function is called."""
+        stopped = threading.Event()
+
+        def repeat() -> None:
+            while not self.wait(stopped, seconds) and tick():
+                pass
+
+        self.spawn(repeat, "timer")
+        return stopped.set
 
     def background(self, call: Callable[[], None]) -> Future[None]:
         return _submit("upkeep", call)
