@@ -1,5 +1,7 @@
 """An event-sourced checkpoint log for AI agents that needs only an S3 bucket or a folder."""
 
+from typing import TYPE_CHECKING, Any
+
 from eventlog.errors import (
     ConflictError,
     CorruptionError,
@@ -16,6 +18,9 @@ from eventlog.log.events import Event
 from eventlog.thread import Thread
 from eventlog.values.types import Artifact, Extend, Merge, Remove
 
+if TYPE_CHECKING:
+    from eventlog.runs import Run, workflow
+
 __all__ = [
     "Artifact",
     "ConflictError",
@@ -31,6 +36,16 @@ __all__ = [
     "PrunedError",
     "ReadOnlyError",
     "Remove",
+    "Run",
     "StoreError",
     "Thread",
+    "workflow",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Run", "workflow"):
+        raise AttributeError(f"module 'eventlog' has no attribute {name!r}")
+    from eventlog import runs  # An agent that only appends does not pay for it.
+
+    return getattr(runs, name)

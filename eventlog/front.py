@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from eventlog.errors import InvalidInputError
 from eventlog.log.handle import Handle
@@ -15,6 +15,11 @@ from eventlog.log.tenant import Tenant
 from eventlog.store import Store, open_store
 from eventlog.thread import Thread
 from eventlog.values.redaction import Redaction, Rule
+
+if TYPE_CHECKING:
+    import threading
+
+    from eventlog.runs import RunHandle, RunInfo, Workflow
 
 
 class EventLog:
@@ -53,6 +58,83 @@ class EventLog:
 
     async def athreads(self, prefix: str = "") -> list[str]:
         return await off_loop(self.threads, prefix)
+
+    def start(self, workflow: Workflow, run_id: str, input: Any = None) -> RunHandle:
+        """Queue a run for a worker. Starting the same run again does nothing."""
+        from eventlog.runs import RunHandle, definition, lifecycle
+
+        handle = Handle(self._tenant, run_id)
+        lifecycle.start(handle, definition.check_workflow(workflow), input)
+        return RunHandle(handle)
+
+    async def astart(self, workflow: Workflow, run_id: str, input: Any = None) -> RunHandle:
+        return await off_loop(self.start, workflow, run_id, input)
+
+    def run(self, run_id: str) -> RunHandle:
+        """A handle on a run, to watch, approve, signal or stop it. Making one sends no request."""
+        from eventlog.runs import RunHandle
+
+        return RunHandle(Handle(self._tenant, run_id))
+
+    def runs(
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        workflow: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        """Runs in a fixed order. For the next page, pass the last one's id as `after`."""
+        from eventlog.runs import info
+
+        return info.find(self._tenant, status, workflow, after, limit)
+
+    async def aruns(
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        workflow: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        return await off_loop(self.runs, status=status, workflow=workflow, after=after, limit=limit)
+
+    def work(
+        self,
+        workflows: Iterable[Workflow],
+        *,
+        until_idle: bool = False,
+        lease_s: float = 30,
+        concurrency: int = 8,
+        poll_s: float = 1,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """Drive runs of these workflows, and resume abandoned ones, until SIGTERM, Ctrl-C or `stop`.
+
+        With `until_idle` it also returns once each run has finished, is waiting, or is in a live worker's hands.
+        """
+        from eventlog.runs import service, worker
+
+        driving = worker.Worker(self._tenant, workflows, lease_s=lease_s, until_idle=until_idle)
+        service.Service(driving, concurrency, poll_s, stop).serve()
+
+    async def awork(
+        self,
+        workflows: Iterable[Workflow],
+        *,
+        until_idle: bool = False,
+        lease_s: float = 30,
+        concurrency: int = 8,
+        poll_s: float = 1,
+    ) -> None:
+        """As `work`, with async workflows on the caller's loop. Cancel it to drain."""
+        import asyncio
+
+        from eventlog.runs import loops, service, worker
+
+        loop = loops.EventLoop(asyncio.get_running_loop())
+        driving = worker.Worker(self._tenant, workflows, lease_s=lease_s, until_idle=until_idle, loop=loop)
+        await service.Service(driving, concurrency, poll_s, None).aserve()
 
     def rotate_key(self, new_key: Key) -> None:
         """Make `new_key` the only master key that opens this tenant. No data is rewritten."""

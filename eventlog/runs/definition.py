@@ -1,0 +1,131 @@
+"""Declaring a workflow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, overload
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.names import check_name
+from eventlog.runs.identity import digest
+
+Duration = timedelta | float
+
+_LONGEST_S = 1000 * 365 * 86_400
+
+
+def seconds(duration: Duration, what: str) -> float:
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or math.isnan(value)
+        or not 0 <= value < _LONGEST_S
+    ):
+        raise InvalidInputError(f"{what} must be a timedelta or seconds, and not negative: {duration!r:.60}.")
+    return float(value)
+
+
+def name_of(call: Callable[..., Any]) -> str:
+    return str(getattr(call, "__name__", None) or getattr(getattr(call, "func", type(call)), "__name__", "call"))
+
+
+@dataclass
+class Saved:
+    """What a run has so far, for a migration or a revalidation to read and change.
+
+    `results` holds each finished step's result by id. Delete one to have that step run again.
+    """
+
+    run_id: str
+    version: str
+    idle: timedelta
+    input: Any
+    results: dict[str, Any]
+    _renamed: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def rename(self, old: str, new: str) -> None:
+        """The step, effect or approval `old` is now called `new`. An effect keeps its idempotency key."""
+        self._renamed[old] = check_name(new, "A name")
+        if old in self.results:
+            self.results[new] = self.results.pop(old)
+
+
+class Workflow:
+    """Make one with `@workflow`."""
+
+    _replays = True  # False where a framework resumes from a checkpoint, and never comes by earlier calls again.
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        version: str = "1",
+        tools: Mapping[str, Any] | None = None,
+        stale_after: Duration | None = None,
+        revalidate: Callable[[Saved], Any] | None = None,
+        compensations: Iterable[Callable[..., Any]] = (),
+    ) -> None:
+        if not callable(function):
+            raise InvalidInputError(f"A workflow is a function of (run, input), not {function!r:.60}.")
+        if revalidate is not None and stale_after is None:
+            raise InvalidInputError("revalidate needs stale_after, which says when to call it.")
+        self.name = check_name(name_of(function) if name is None else name, "A workflow's name")
+        self.version = check_name(version, "A workflow's version")
+        self.tools = {tool: v if isinstance(v, str) else digest(v)[:12] for tool, v in (tools or {}).items()}
+        self.__doc__ = function.__doc__
+        self._function = function
+        self._stale_after_s = None if stale_after is None else seconds(stale_after, "stale_after")
+        self._revalidate = revalidate
+        self._compensations = {name_of(call): call for call in compensations}
+        self._migrations: dict[str, Callable[[Saved], Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"Workflow({self.name!r}, version={self.version!r})"
+
+    def migration(self, from_version: str) -> Callable[[Callable[[Saved], Any]], Callable[[Saved], Any]]:
+        """Register a function that edits the `Saved` of a run of that version, so that this one can go on with it."""
+        check_name(from_version, "A workflow's version")
+
+        def register(migrate: Callable[[Saved], Any]) -> Callable[[Saved], Any]:
+            self._migrations[from_version] = migrate
+            return migrate
+
+        return register
+
+    def _matches(self, version: str, tools: Mapping[str, str]) -> bool:
+        return (version, tools) == (self.version, self.tools)
+
+
+def check_workflow(given: object) -> Workflow:
+    if not isinstance(given, Workflow):
+        raise InvalidInputError(f"{given!r:.80} is not a workflow. Decorate the function with @workflow.")
+    return given
+
+
+@overload
+def workflow(function: Callable[..., Any], /) -> Workflow: ...
+@overload
+def workflow(
+    *,
+    name: str | None = None,
+    version: str = "1",
+    tools: Mapping[str, Any] | None = None,
+    stale_after: Duration | None = None,
+    revalidate: Callable[[Saved], Any] | None = None,
+    compensations: Iterable[Callable[..., Any]] = (),
+) -> Callable[[Callable[..., Any]], Workflow]: ...
+def workflow(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Declare `function(run, input)`, sync or async, a workflow.
+
+    `version` and `tools` (each tool's schema, or its version) are stored with a run, and a worker takes only runs
+    that match. A run that stood still for `stale_after` goes on only if `revalidate(saved)` returns True.
+    `compensations` lists those that effects inside steps name.
+    """
+    if function is not None:
+        return Workflow(function, **options)
+    return lambda function: Workflow(function, **options)

@@ -1,0 +1,200 @@
+"""Takes a leased run as far as it can go, and lets go of it."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from eventlog.errors import ConflictError, EventLogError, InvalidInputError
+from eventlog.log.handle import Handle
+from eventlog.log.transaction import Transaction
+from eventlog.runs import control, effects, failures, lifecycle, records, upgrades
+from eventlog.runs.failures import Halt, StepFailedError
+from eventlog.runs.identity import Namer
+from eventlog.runs.records import EFFECT, INPUT, REQUEST, RESULT, RUN, State
+from eventlog.runs.run import Run
+from eventlog.runs.scripts import run_script
+from eventlog.runs.session import Blocked, Hooks, Session
+from eventlog.values.freeze import Encoded
+
+Finish = Callable[[Awaitable[Any]], Any]
+"""Runs an awaitable on the worker's event loop, and returns its result."""
+
+logger = logging.getLogger("eventlog")
+
+
+class Driver:
+    def __init__(self, session: Session, finish: Finish) -> None:
+        self._session = session
+        self._finish = finish
+        self._namer: Namer | None = None
+        self._input: Any = None
+
+    def drive(self) -> None:
+        session = self._session
+        try:
+            try:
+                self._advance()
+            except Blocked as blocked:
+                session.waits += filter(None, [blocked.wait])
+                session.commit(self._let_go)
+        except Blocked:
+            logger.warning("Left run %r for another worker: %s", session.run_id, session.abandoned)
+
+    def _advance(self) -> None:
+        """Raises `Blocked` unless the run finished."""
+        session = self._session
+        session.commit(self._load)
+        if upgrades.prepare(session, self._finish):
+            session.commit(self._load)
+        ending, result = session.state.ending, None
+        if session.workflow._replays or not (ending or session.request):
+            result, error = self._call_workflow()
+            halted = session.halted
+            session.close()
+            if not ending and session.request != "cancel":
+                if halted or session.attention:
+                    raise Blocked
+                session.waits = []  # Those of branches that the workflow left behind.
+                ending = self._complete(result) if error is None else self._failed(error)
+                if ending is None:
+                    return
+        elif not ending and session.request == "pause":
+            raise Blocked
+        session.waits, session.attention, session.cut_short = [], None, False
+        self._end(ending or {"status": "cancelled", "stop_reason": "cancelled"})
+
+    def _load(self, transaction: Transaction) -> None:
+        self._session.load_all(transaction)
+        self._input = records.read_value(transaction, INPUT)
+
+    def _call_workflow(self) -> tuple[Any, BaseException | None]:
+        session, function = self._session, self._session.workflow._function
+
+        def begin() -> Any:
+            self._namer = Namer()
+            run = Run(session, self._namer)
+            return function(run) if self._input is None and _takes_no_input(function) else function(run, self._input)
+
+        async def abegin() -> Any:
+            return await begin()
+
+        try:
+            result = self._finish(abegin()) if inspect.iscoroutinefunction(function) else begin()
+            return self._finish(result) if inspect.isawaitable(result) else result, None
+        except (Exception, Halt, BaseExceptionGroup, asyncio.CancelledError) as error:
+            return None, failures.root_failure(error)
+
+    def _failed(self, error: BaseException) -> dict[str, Any]:
+        at = (error._kind, error.name) if isinstance(error, StepFailedError) else None
+        return {"status": "failed", "failed_at": at, **vars(self._session.failure(error))}
+
+    def _complete(self, result: Any) -> dict[str, Any] | None:
+        """Returns how the run ends instead, if it cannot complete."""
+        session = self._session
+        if session.workflow._replays and self._namer is not None:
+            effects.require_effects_replayed(session, self._namer)
+        for id in session.ids(EFFECT):  # The workflow may have stopped awaiting one.
+            operation = session.load(EFFECT, id)
+            while operation is not None and operation.state == "started":
+                session.wait_until(lifecycle.RETRY, operation)
+                script = effects.settle(session, operation, session.hooks.get(id, Hooks()), False)
+                operation = run_script(session, script, self._finish)
+            if operation is not None and operation.state == "unknown":
+                raise Blocked((EFFECT, id, None))
+
+        def build(transaction: Transaction) -> bool:
+            if session.request == "cancel":
+                return False
+            transaction.put(RUN, RESULT, frozen)
+            state = self._state(transaction)
+            lifecycle.move(
+                transaction, session.run_id, state, "completed", None, session.worker, result=Encoded(frozen)
+            )
+            return True
+
+        try:
+            frozen = session.handle.journal.freezer.freeze(result, "result")
+            return None if session.commit(build) else {"status": "cancelled", "stop_reason": "cancelled"}
+        except InvalidInputError as error:
+            return self._failed(error)
+
+    def _end(self, ending: dict[str, Any]) -> None:
+        """The decision to end is committed before anything is undone, so that no replay can take it back."""
+        session = self._session
+
+        def finish(transaction: Transaction) -> None:
+            state = self._state(transaction)
+            state.error_class = ending.get("error_class", state.error_class)
+            state.error, state.failed_at = ending.get("error", state.error), ending.get("failed_at")
+            status, why, trace = ending["status"], ending["stop_reason"], ending.get("traceback")
+            lifecycle.move(transaction, session.run_id, state, status, why, session.worker, traceback=trace)
+
+        def decide(transaction: Transaction) -> list[str] | None:
+            if not lifecycle.has_loose_ends(transaction):
+                finish(transaction)
+                return None
+            state = self._state(transaction)
+            if state.ending is None:
+                state.ending = ending
+                lifecycle.announce(transaction, state, "compensating", session.worker, ending=ending["status"])
+            return lifecycle.open_children(transaction)
+
+        children = session.commit(decide)
+        if children is None:
+            return
+        session.state.ending = ending
+        for child_id in children:
+            self._cancel_child(child_id)
+        run_script(session, effects.undo_all(session), self._finish)
+        session.commit(finish)
+
+    def _cancel_child(self, child_id: str) -> None:
+        session = self._session
+        cancel = partial(control.cancel, run_id=child_id, actor=session.worker, reason="Its parent ended.")
+
+        def build(transaction: Transaction) -> None:
+            state = records.read_state(transaction)
+            if state is not None and state.parent == (session.run_id, session.handle.generation):
+                cancel(transaction, state)
+
+        try:
+            Handle(session.handle.tenant, child_id).commit(build, past_lease=True)
+        except ConflictError:
+            pass  # It has finished.
+        except EventLogError as error:
+            session.abandon(error)
+
+    def _state(self, transaction: Transaction) -> State:
+        state = records.read_state(transaction)
+        assert state is not None
+        if failure := self._session.attention or self._session.last_failure:
+            state.error_class, state.error = failure.error_class, failure.error
+        return state
+
+    def _let_go(self, transaction: Transaction) -> None:
+        session, state = self._session, self._state(transaction)
+        state.active_us, state.crashes = transaction.now_us, 0
+        move = partial(lifecycle.move, transaction, session.run_id, state, actor=session.worker)
+        if session.request == "pause":
+            transaction.remove(RUN, REQUEST)
+            move("paused", "user_pause")
+        elif session.attention and (state.ending or not session.request or session.unfit):
+            move("needs_attention", session.attention.stop_reason)
+        elif session.cut_short or (session.request and not state.ending):
+            move("queued", None)
+        else:
+            why = session.last_failure.stop_reason if session.last_failure else "error"
+            lifecycle.suspend(transaction, session.run_id, state, session.waits, why, session.worker)
+
+
+def _takes_no_input(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True

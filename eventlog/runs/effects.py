@@ -1,0 +1,240 @@
+"""Effects: calls that change the world. The intent is committed before the call, and the outcome after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from typing import Any
+from uuid import UUID
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.transaction import Transaction
+from eventlog.runs import failures, lifecycle, records, waits
+from eventlog.runs.definition import name_of
+from eventlog.runs.identity import Namer, Slot, digest
+from eventlog.runs.lifecycle import RETRY
+from eventlog.runs.records import APPROVAL, EFFECT, STEP, Operation
+from eventlog.runs.scripts import Script, call
+from eventlog.runs.session import Blocked, Failure, Hooks, Session
+from eventlog.runs.steps import Retries, changed, failed, record_failure, require_same_kind
+from eventlog.values.diff import same
+from eventlog.values.wire import encode
+
+_HOOK_RETRIES = Retries(3, 0.5)
+_BRANCHES_REPLAY_S = 5.0
+
+
+@dataclass(frozen=True)
+class Effect:
+    function: Callable[..., Any]
+    params: Any
+    plain_params: Any
+    approval: waits.Decision | None
+    hooks: Hooks
+    retries: Retries
+    safe_to_retry: bool
+
+
+def idempotency_key(session: Session, id: str) -> str:
+    """In the form of a UUID, which every service accepts."""
+    handle = session.handle
+    parts = [handle.tenant.objects.tenant, session.run_id, handle.generation, id]
+    return str(UUID(bytes=sha256(encode(parts)).digest()[:16], version=4))
+
+
+def effect(session: Session, namer: Namer, slot: Slot, given: Effect) -> Script[Any]:
+    compensate = given.hooks.compensate and name_of(given.hooks.compensate)
+    if compensate and slot.unordered and compensate not in session.workflow._compensations:
+        raise InvalidInputError(
+            f"A replay may never come by the effect {slot.id!r} again. List {compensate} in the workflow's compensations."
+        )
+    session.hooks[slot.id] = given.hooks
+    operation, asked = session.load(EFFECT, slot.id), digest(given.plain_params)
+    if operation is None:
+        session.admit()
+        require_same_kind(session, namer, slot, EFFECT, STEP)
+        if not slot.unordered:
+            require_effects_replayed(session, namer)
+        key = idempotency_key(session, slot.id)
+        operation = Operation(EFFECT, slot.id, slot.name, key=key, compensate=compensate, unordered=slot.unordered)
+    elif operation.attempts and operation.digest != asked:
+        changed(session, f"The effect {slot.id!r} was made with other parameters than it is given now")
+    cause: Exception | None = None
+    while operation.state not in ("done", "failed", "undo_failed", "undone"):
+        if operation.state == "unknown":
+            raise Blocked((EFFECT, operation.id, None))
+        session.admit()
+        session.wait_until(RETRY, operation)
+        may_repeat = operation.failures <= given.retries.count
+        if operation.state == "started" and (given.hooks.reconcile or not (given.safe_to_retry and may_repeat)):
+            operation = yield from settle(session, operation, given.hooks, may_repeat)
+            continue
+        granted = None
+        if not operation.attempts:
+            operation.params, operation.digest = given.plain_params, asked
+            if given.approval is not None:
+                granted = _authorize(session, operation, given.approval)
+                if granted.state != "approved":
+                    operation = _refuse(session, operation, granted)
+                    continue
+                operation.params = granted.value
+        operation, cause = yield from _attempt(session, operation, given, granted)
+    if operation.state == "failed":
+        raise failed(operation) from cause
+    return operation.value
+
+
+def require_effects_replayed(session: Session, namer: Namer) -> None:
+    """A replay that takes another path than the run did could make an effect again under a new id."""
+    began = session.runtime.stamp()
+    while missed := [id for id in session.to_replay if not namer.claimed(EFFECT, id)]:
+        if not (namer.in_parallel or "@" in missed[0]) or session.runtime.age_s(began) > _BRANCHES_REPLAY_S:
+            changed(session, f"The run made the effect {missed[0]!r}, but its replay did not come by it")
+        session.runtime.sleep(0.01)
+    session.to_replay = []
+
+
+def _authorize(session: Session, operation: Operation, decision: waits.Decision) -> Operation:
+    """The log is asked, not the `Decision`, whose parameters the workflow may have changed."""
+    granted = session.load(APPROVAL, decision.id)
+    if granted is None:
+        raise InvalidInputError(f"This run has no approval {decision.id!r}.")
+    fits, asked = same(granted.value, operation.params), 0
+    expires_s = None if granted.due_us is None else (granted.due_us - (granted.asked_us or 0)) / 1e6
+    while granted.state == "approved" and (not fits or operation.name in granted.used_by):
+        asked += 1
+        id = f"{operation.id}/{granted.name}" + (f"#{asked}" if asked > 1 else "")
+        granted, fits = waits.request(session, id, granted.name, operation.params, expires_s), True
+    return granted
+
+
+def _refuse(session: Session, operation: Operation, approval: Operation) -> Operation:
+    failure = Failure("PolicyError", f"The approval {approval.id!r} is {approval.state}.", "policy_block")
+    data = record_failure(operation, failure) | {"params": operation.params, "approval": approval.id, "final": True}
+    return session.save(replace(operation, state="failed"), "failed", data)
+
+
+def _attempt(
+    session: Session, operation: Operation, given: Effect, granted: Operation | None
+) -> Script[tuple[Operation, Exception | None]]:
+    def fence(transaction: Transaction) -> None:
+        if session.request:  # As of this very transaction: nothing starts after a pause or a cancel was acknowledged.
+            raise Blocked
+        if granted is not None:
+            approval = records.read_operation(transaction, APPROVAL, granted.id)
+            if approval is None or operation.name in approval.used_by:
+                session.cut_short = True
+                raise Blocked
+            used = records.put_operation(transaction, replace(approval, used_by=(*approval.used_by, operation.name)))
+            transaction.on_commit(partial(session.remember, APPROVAL, granted.id, used))
+
+    intent = replace(operation, state="started", attempts=operation.attempts + 1, due_us=None, checks=0)
+    data = {"attempt": intent.attempts, "params": intent.params, "idempotency_key": intent.key}
+    started = session.save(intent, "started", data | ({"approval": granted.id} if granted else {}), fence)
+    params = given.params if same(started.params, given.plain_params) else session.plain(started.params)
+    session.make_sure()
+    try:
+        result = yield call(started.id, given.function, params, idempotency_key=started.key)
+    except Exception as error:
+        return _record_error(session, started, given, error), error
+    return _complete(session, started, result, "call"), None
+
+
+def _record_error(session: Session, operation: Operation, given: Effect, error: Exception) -> Operation:
+    data = record_failure(operation, session.failure(error))
+    operation.failures += given.retries.count + 1 if isinstance(error, failures.PolicyError) else 1
+    last, in_doubt = operation.failures > given.retries.count, failures.may_have_happened(error)
+    if not in_doubt and given.hooks.reconcile is None:
+        operation.state = "failed" if last else "retrying"
+    # A request that timed out may still be on its way, so `reconcile` is not asked at once.
+    if not last or (in_doubt and given.hooks.reconcile):
+        operation.due_us = given.retries.due_us(session, operation.failures)
+    return session.save(operation, "failed", data | {"final": operation.state == "failed", "in_doubt": in_doubt})
+
+
+def _complete(session: Session, operation: Operation, result: Any, by: str) -> Operation:
+    try:
+        value = session.plain(result, "result")
+        data = {"attempt": operation.attempts, "result": value, "external_id": external_id(value), "by": by}
+        return session.save(replace(operation, state="done", value=value, due_us=None, checks=0), "completed", data)
+    except InvalidInputError as error:
+        failure = Failure(type(error).__name__, f"It was made, but its result is not recorded. {error}", "error")
+        return _give_up(session, operation, failure)
+
+
+def external_id(result: Any) -> str | None:
+    """The result if it is a string or a number, or else its `external_id`, its `id`, or its first `…_id`."""
+    if isinstance(result, dict):
+        keys = ["external_id", "id", *(key for key in result if isinstance(key, str) and key.endswith("_id"))]
+        result = next((result[key] for key in keys if result.get(key) is not None), None)
+    return str(result)[:200] if type(result) in (str, UUID) or (type(result) is int and abs(result) < 1e99) else None
+
+
+def _give_up(session: Session, operation: Operation, failure: Failure | None = None) -> Operation:
+    data = {"attempt": operation.attempts} if failure is None else record_failure(operation, failure)
+    return session.save(replace(operation, state="unknown", due_us=None), "unknown", data)
+
+
+def settle(session: Session, operation: Operation, hooks: Hooks, may_repeat: bool) -> Script[Operation]:
+    """Find out what became of an intent that has no outcome."""
+    if hooks.reconcile is None:
+        return _give_up(session, operation)
+    try:
+        found = yield call(f"{operation.id}/reconcile", hooks.reconcile, operation.key)
+    except Exception as error:
+        failure = session.failure(error)
+        operation.checks += 1
+        if operation.checks > _HOOK_RETRIES.count:
+            return _give_up(session, operation, failure)
+        operation.due_us = _HOOK_RETRIES.due_us(session, operation.checks)
+        return session.save(operation, "reconcile_failed", record_failure(operation, failure))
+    if found is not None:
+        return _complete(session, operation, found, "reconcile")
+    absent = replace(operation, state="retrying" if may_repeat else "failed", due_us=None)
+    return session.save(absent, "absent", {"attempt": operation.attempts, "final": not may_repeat})
+
+
+def undo_all(session: Session) -> Script[None]:
+    """Settle every effect in doubt, then compensate, newest first."""
+    effects = [operation for id in session.ids(EFFECT) if (operation := session.load(EFFECT, id))]
+    effects.sort(key=lambda operation: -operation.first_seq)
+    for index, operation in enumerate(effects):
+        while operation.state == "started":
+            session.wait_until(RETRY, operation)
+            operation = effects[index] = yield from settle(
+                session, operation, session.hooks.get(operation.id, Hooks()), False
+            )
+    if unknown := [operation for operation in effects if operation.state == "unknown"]:
+        raise Blocked((EFFECT, unknown[0].id, None))
+    for operation in effects:
+        while lifecycle.needs_undoing(operation):
+            operation = yield from _undo(session, operation)
+
+
+def _undo(session: Session, operation: Operation) -> Script[Operation]:
+    stop = partial(session.stop_for_attention, "compensation_failed")
+    if operation.state == "undo_failed":
+        stop(operation.error_class or "Error", f"Undoing {operation.id!r}: {operation.error}")
+    compensate = session.hooks.get(operation.id, Hooks()).compensate
+    compensate = compensate or session.workflow._compensations.get(operation.compensate or "")
+    if compensate is None:
+        missing = Failure("WorkflowChanged", f"The workflow no longer gives {operation.compensate}.", "error")
+        data = record_failure(operation, missing) | {"final": True}
+        return session.save(replace(operation, state="undo_failed"), "undo_failed", data)
+    session.wait_until(RETRY, operation)
+    key = idempotency_key(session, f"{operation.key}/undo")
+    operation = session.save(replace(operation, due_us=None), "undoing", {"idempotency_key": key})
+    session.make_sure()
+    try:
+        yield call(f"{operation.id}/undo", compensate, session.plain(operation.value), idempotency_key=key)
+    except Exception as error:
+        data = record_failure(operation, session.failure(error))
+        operation.checks += 1
+        if operation.checks > _HOOK_RETRIES.count:
+            operation.state = "undo_failed"
+        else:
+            operation.due_us = _HOOK_RETRIES.due_us(session, operation.checks)
+        return session.save(operation, "undo_failed", data | {"final": operation.state == "undo_failed"})
+    return session.save(replace(operation, state="undone"), "undone", {})

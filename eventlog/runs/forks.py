@@ -1,0 +1,81 @@
+"""Starting a run from part of another one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from eventlog.errors import ConflictError, InvalidInputError
+from eventlog.feed import check_seq
+from eventlog.log import forks
+from eventlog.log.handle import Handle
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import Past
+from eventlog.runs import lifecycle, records, upgrades
+from eventlog.runs.control import UNCHANGED
+from eventlog.runs.records import CHILD, EFFECT, JOIN, STEP, Operation, State
+
+_SETTLED = ("done", "failed", "approved", "rejected", "expired")
+
+
+def fork(
+    source: Handle,
+    target: Handle,
+    at: str | int | None,
+    input: Any,
+    results: Mapping[str, Any],
+    update: Mapping[str, Any] | None,
+    actor: str | None,
+) -> None:
+    with source.reading() as view:
+        state, past = records.read_state(view), Past(view.history, view.head)
+        operations = [found for kind in records.KINDS for found in records.read_operations(view, kind)]
+        input = records.read_value(view, records.INPUT) if input is UNCHANGED else input
+    if state is None:
+        raise InvalidInputError(f"There is no run {source.thread_id!r}.")
+    seq = _fork_point(source.thread_id, operations, at, past.seq)
+    kept = _inherited(source.thread_id, operations, seq)
+    if strangers := set(results) - {found.id for found in operations if found.kind == STEP}:
+        raise InvalidInputError(f"Run {source.thread_id!r} has no step {strangers.pop()!r:.80}.")
+    input = lifecycle.as_stored(target, input, "input")
+    edited = {id: lifecycle.as_stored(target, value, f"results[{id!r}]") for id, value in results.items()}
+    changes = target.journal.freezer.update(update) if update else []
+
+    def begin(transaction: Transaction) -> None:
+        if changes:
+            transaction.append("fork.edited", update=changes, actor=actor)
+        forked = State(state.workflow, state.version, state.tools, forked_from=(source.thread_id, seq))
+        lifecycle.begin(transaction, target.thread_id, forked, input, actor)
+        for operation in kept:
+            shown = {"result": operation.value} if operation.kind == STEP else {}
+            records.write_operation(
+                transaction, replace(operation, first_seq=0, inherited=True), "inherited", shown, actor
+            )
+        upgrades.set_results(transaction, edited, actor)
+
+    forks.fork(source, past, seq, target, begin)
+
+
+def _fork_point(run_id: str, operations: list[Operation], at: str | int | None, last_seq: int) -> int:
+    if not isinstance(at, str):
+        return last_seq if at is None else check_seq(at, "at")
+    firsts = [found.first_seq for found in operations if found.id == at]
+    if not firsts:
+        raise InvalidInputError(f"Run {run_id!r} has no step, effect or approval {at!r:.80}.")
+    return min(firsts) - 1
+
+
+def _inherited(run_id: str, operations: list[Operation], seq: int) -> list[Operation]:
+    """What was settled by then. An effect counts from its intent, because from then on it may have happened."""
+    begun = [found for found in operations if found.first_seq <= seq]
+    for effect in (found for found in begun if found.kind == EFFECT):
+        if effect.state not in ("done", "failed", "retrying"):
+            raise ConflictError(
+                f"The effect {effect.id!r} of run {run_id!r} is {effect.state.replace('started', 'under way')}, so a "
+                f"fork cannot build on it. Fork at {effect.id!r} to make it anew."
+            )
+    kept = [found for found in begun if found.state in _SETTLED and (found.last_seq <= seq or found.kind == EFFECT)]
+    joined = {found.id for found in kept if found.kind == JOIN}
+    kept = [found for found in kept if found.kind != CHILD or found.value in joined]
+    return sorted(kept, key=lambda found: found.first_seq)

@@ -1,0 +1,218 @@
+"""A run, from outside."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from eventlog.errors import ConflictError, InvalidInputError
+from eventlog.feed import check_seq
+from eventlog.log.handle import Handle
+from eventlog.log.names import check_name
+from eventlog.log.runtime import off_loop
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.runs import control, forks, lifecycle, records
+from eventlog.runs.control import UNCHANGED
+from eventlog.runs.definition import Duration, seconds
+from eventlog.runs.failures import RunFailedError
+from eventlog.runs.info import RunInfo, describe, status_of
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_FIRST_POLL_S, _LAST_POLL_S = 0.05, 1.0
+
+
+def _twin(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await off_loop(method, *args, **kwargs)
+
+    return twin
+
+
+class RunHandle:
+    """Get one from `EventLog.start` or `EventLog.run`.
+
+    With `expect`, a call raises `ConflictError` unless that is still the run's last seq, `info().seq`.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @property
+    def id(self) -> str:
+        return self._handle.thread_id
+
+    def __repr__(self) -> str:
+        return f"RunHandle({self.id!r})"
+
+    @property
+    def status(self) -> str:
+        """Read from the store each time."""
+        with self._handle.reading() as view:
+            return status_of(view, self._state(view), self._now_us)
+
+    async def astatus(self) -> str:
+        return await off_loop(lambda: self.status)
+
+    def info(self) -> RunInfo:
+        with self._handle.reading() as view:
+            found = describe(view, self._now_us)
+        if found is None:
+            raise self._missing()
+        return found
+
+    def result(self, timeout: Duration | None = None) -> Any:
+        """Wait until the run finishes. Raises `RunFailedError` if it failed or was cancelled, or `TimeoutError`."""
+        runtime = self._handle.tenant.objects.runtime
+        began = runtime.stamp()
+        while not (found := self._result(runtime.age_s(began), timeout)):
+            runtime.sleep(_pause_s(runtime.age_s(began)))
+        return found[0]
+
+    async def aresult(self, timeout: Duration | None = None) -> Any:
+        runtime = self._handle.tenant.objects.runtime
+        began = runtime.stamp()
+        while not (found := await off_loop(self._result, runtime.age_s(began), timeout)):
+            await asyncio.sleep(_pause_s(runtime.age_s(began)))
+        return found[0]
+
+    def _result(self, waited_s: float, timeout: Duration | None) -> list[Any]:
+        with self._handle.reading() as view:
+            state = self._state(view)
+            if state.status == "completed":
+                return [records.read_value(view, records.RESULT)]
+        if state.status == "cancelled":
+            raise RunFailedError(f"Run {self.id!r} was cancelled.")
+        if state.status == "failed":
+            raise RunFailedError(f"Run {self.id!r} failed with {state.error_class}: {state.error}")
+        if timeout is not None and waited_s >= seconds(timeout, "timeout"):
+            raise TimeoutError(f"Run {self.id!r} is still {state.status}.")
+        return []
+
+    def approve(
+        self, name: str, *, actor: str, params: Any = UNCHANGED, reason: str | None = None, expect: int | None = None
+    ) -> None:
+        """Approve the request, with `params` in place of its own if given. Raises `ConflictError` if it is too late."""
+        if params is not UNCHANGED:
+            if self._handle.journal.freezer.redacts(params):
+                raise InvalidInputError("These parameters would be redacted, so the run could not use them.")
+            params = lifecycle.as_stored(self._handle, params, "params")
+        actor = check_name(actor, "An actor")
+        self._act(control.decide, expect, name=name, approved=True, params=params, actor=actor, reason=reason)
+
+    def reject(self, name: str, *, actor: str, reason: str | None = None, expect: int | None = None) -> None:
+        actor = check_name(actor, "An actor")
+        self._act(control.decide, expect, name=name, approved=False, params=UNCHANGED, actor=actor, reason=reason)
+
+    def signal(
+        self, name: str, data: Any = None, *, actor: str | None = None, idempotency_key: str | None = None
+    ) -> None:
+        """Send a signal. It is kept until the run asks for it."""
+        key = None if idempotency_key is None else check_name(idempotency_key, "An idempotency key")
+        name, data = check_name(name, "A signal's name"), lifecycle.as_stored(self._handle, data, "data")
+        self._act(control.signal, None, name=name, data=data, actor=actor, idempotency_key=key)
+
+    def resolve(
+        self,
+        name: str,
+        *,
+        happened: bool,
+        actor: str,
+        result: Any = None,
+        reason: str | None = None,
+        expect: int | None = None,
+    ) -> None:
+        """Say whether an effect of unknown outcome happened. If so the run goes on with `result`; if not it is made."""
+        if not isinstance(happened, bool) or (result is not None and not happened):
+            raise InvalidInputError("happened is True or False, and only an effect that happened has a result.")
+        actor, result = check_name(actor, "An actor"), lifecycle.as_stored(self._handle, result, "result")
+        self._act(control.resolve, expect, name=name, happened=happened, result=result, actor=actor, reason=reason)
+
+    def pause(self, *, actor: str | None = None, reason: str | None = None, expect: int | None = None) -> None:
+        """A running run stops once the step or effect under way has ended."""
+        self._act(control.pause, expect, actor=actor, reason=reason)
+
+    def resume(self, *, actor: str | None = None, reason: str | None = None, expect: int | None = None) -> None:
+        """Let a run go on that is paused or needs attention."""
+        self._act(control.resume, expect, actor=actor, reason=reason)
+
+    def cancel(self, *, actor: str | None = None, reason: str | None = None, expect: int | None = None) -> None:
+        """No effect starts afterwards. A worker undoes those that have a compensation, and cancels the children."""
+        self._act(control.cancel, expect, actor=actor, reason=reason)
+
+    def retry(self, *, actor: str | None = None, reason: str | None = None, expect: int | None = None) -> None:
+        """Try again where a run failed. What it had finished stays finished."""
+        self._act(control.retry, expect, actor=actor, reason=reason)
+
+    def fork(
+        self,
+        run_id: str,
+        at: str | int | None = None,
+        *,
+        input: Any = UNCHANGED,
+        results: Mapping[str, Any] | None = None,
+        update: Mapping[str, Any] | None = None,
+        actor: str | None = None,
+    ) -> RunHandle:
+        """Start a run that keeps what this one did before the step `at` (or up to a seq), and does the rest anew.
+
+        Effects from there on are made again, under new idempotency keys. `input`, `results` (by step) and `update`
+        (to the thread's state) edit what it starts from.
+        """
+        target = Handle(self._handle.tenant, run_id)
+        forks.fork(self._handle, target, at, input, results or {}, update, _check_actor(actor))
+        return RunHandle(target)
+
+    ainfo = _twin(info)
+    aapprove = _twin(approve)
+    areject = _twin(reject)
+    asignal = _twin(signal)
+    aresolve = _twin(resolve)
+    apause = _twin(pause)
+    aresume = _twin(resume)
+    acancel = _twin(cancel)
+    aretry = _twin(retry)
+    afork = _twin(fork)
+
+    def _act(self, action: Callable[..., None], expect: int | None, **arguments: Any) -> None:
+        _check_actor(arguments["actor"])
+        if expect is not None:
+            check_seq(expect, "expect")
+        if arguments.get("reason") is not None:
+            if not isinstance(arguments["reason"], str):
+                raise InvalidInputError(f"A reason is text, not {arguments['reason']!r:.60}.")
+            arguments["reason"] = lifecycle.as_stored(self._handle, arguments["reason"])
+
+        def build(transaction: Transaction) -> None:
+            state = self._state(transaction)
+            if expect not in (None, transaction.seq):
+                raise ConflictError(f"Run {self.id!r} has changed: it is at seq {transaction.seq}, not {expect}.")
+            action(transaction, state, run_id=self.id, **arguments)
+
+        self._handle.commit(build, past_lease=True)
+
+    @property
+    def _now_us(self) -> int:
+        return int(self._handle.tenant.objects.store.now() * 1e6)
+
+    def _state(self, view: View) -> records.State:
+        state = records.read_state(view)
+        if state is None:
+            raise self._missing()
+        return state
+
+    def _missing(self) -> InvalidInputError:
+        return InvalidInputError(f"There is no run {self.id!r}.")
+
+
+def _check_actor(actor: str | None) -> str | None:
+    return None if actor is None else check_name(actor, "An actor")
+
+
+def _pause_s(waited_s: float) -> float:
+    return min(max(_FIRST_POLL_S, waited_s / 10), _LAST_POLL_S)

@@ -1,0 +1,119 @@
+"""How a call in a replay finds its record."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.names import check_name
+from eventlog.values.freeze import Freezer
+from eventlog.values.frozen import flatten
+from eventlog.values.scalars import WRITERS
+
+Flow = threading.Thread | asyncio.Task[Any]
+
+_IMMUTABLE = {type(None), bool, int, float, str, bytes, *WRITERS}
+
+
+class Slot(NamedTuple):
+    id: str
+    name: str
+    in_branch: bool
+    unordered: bool
+
+
+class Namer:
+    """Gives ids: `fetch`, `fetch#2` and so on, in the order of the calls.
+
+    Other threads and tasks than the workflow's own get there in any order, so their ids also hold a digest of the
+    call: `fetch@1f0c…`. Under a `prefix` (inside a step, or a framework's task) the order alone counts.
+    """
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+        self.in_parallel = False
+        self._main = None if prefix else current_flow()
+        self._lock = threading.Lock()
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._taken: set[tuple[str, str]] = set()
+        self._vague: dict[tuple[str, str], Flow] = {}
+
+    def claim(self, kind: str, name: str, describe: Callable[[], tuple[str, bool]] | None = None) -> Slot:
+        """`describe` gives the call's digest, and whether that covers all that the call depends on."""
+        name = check_name(name, f"The name of a {kind}")
+        stem, flow = self.prefix + name, current_flow()
+        in_branch = self._main is not None and flow is not self._main
+        exact = True
+        if in_branch and describe is not None:
+            mark, exact = describe()
+            stem = f"{stem}@{mark[:12]}"
+        with self._lock:
+            self.in_parallel |= in_branch
+            if not exact:
+                other, self._vague[kind, stem] = self._vague.get((kind, stem), flow), flow
+                if other is not flow and (
+                    other.is_alive() if isinstance(other, threading.Thread) else not other.done()
+                ):
+                    raise InvalidInputError(
+                        f"Parallel branches each have a {kind} {name!r}, and a replay could not tell them apart. "
+                        "Give them different names, or pass what differs as plain arguments."
+                    )
+            id = stem
+            while (kind, id) in self._taken:
+                self._counts[kind, stem] += 1
+                id = f"{stem}#{self._counts[kind, stem] + 1}"
+            self._taken.add((kind, id))
+        return Slot(id, name, in_branch, bool(self.prefix))
+
+    def claimed(self, kind: str, id: str) -> bool:
+        return (kind, id) in self._taken
+
+
+def current_flow() -> Flow:
+    if asyncio._get_running_loop() is not None and (task := asyncio.current_task()):
+        return task
+    return threading.current_thread()
+
+
+def digest(plain: Any) -> str:
+    """Of a value as read from the log. Types count; the order of a dict does not."""
+    return sha256(_spell(plain).encode("utf-8", "surrogatepass")).hexdigest()[:32]
+
+
+def _spell(value: Any) -> str:
+    kind = type(value)
+    if kind is dict:
+        return "{" + ",".join(sorted(f"{_spell(key)}:{_spell(item)}" for key, item in value.items())) + "}"
+    if kind in (list, tuple, set, frozenset):
+        items = map(_spell, value)
+        return f"{kind.__name__}({','.join(items if kind in (list, tuple) else sorted(items))})"
+    return flatten(Freezer().freeze(value)).hex()
+
+
+def describe_call(call: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, bool]:
+    """Arguments count in full. What a closure holds counts only if it cannot change, since the step may change it."""
+    while isinstance(call, partial):
+        call, args, kwargs = call.func, (*call.args, *args), {**call.keywords, **kwargs}
+    held = list(getattr(call, "__defaults__", None) or ())
+    for cell in getattr(call, "__closure__", None) or ():
+        with suppress(ValueError):
+            held.append(cell.cell_contents)
+    parts, exact = [getattr(call, "__name__", type(call).__name__)], True
+    for value in held:
+        exact &= type(value) in _IMMUTABLE
+        parts.append(_spell(value) if type(value) in _IMMUTABLE else "")
+    for value in (*args, *(part for item in sorted(kwargs.items()) for part in item)):
+        try:
+            parts.append(_spell(value))
+        except (InvalidInputError, RecursionError):
+            parts.append(type(value).__name__)
+            exact = False
+    owner = getattr(call, "__self__", call)
+    return digest(parts), exact and (hasattr(owner, "__name__") or bool(args))

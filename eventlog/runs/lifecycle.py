@@ -1,0 +1,179 @@
+"""The changes of a run's status, as parts of a transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventlog.errors import ConflictError
+from eventlog.log import leases
+from eventlog.log.handle import Handle
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.runs import hints, records
+from eventlog.runs.definition import Workflow
+from eventlog.runs.identity import digest
+from eventlog.runs.records import APPROVAL, EFFECT, FINISHED, JOIN, OUTCOMES, RUN, SIGNAL, SIGNALS, State, Wait
+from eventlog.values.freeze import Encoded
+from eventlog.values.frozen import flatten
+
+RETRY = "retry"
+"""The kind of wait between two attempts."""
+
+_WAIT_REASONS = {APPROVAL: "review", SIGNAL: "signal", JOIN: "child", records.SLEEP: "sleep"}
+
+
+def as_stored(handle: Handle, value: Any, name: str = "value") -> Any:
+    """A copy of `value` as a replay would read it: redacted, and with models as plain data."""
+    journal = handle.journal
+    return journal.history.values.thaw(flatten(journal.freezer.freeze(value, name)))
+
+
+def start(handle: Handle, workflow: Workflow, input: Any, parent: tuple[str, int] | None = None) -> None:
+    input = as_stored(handle, input, "input")
+    input_digest = digest(input)
+
+    def build(transaction: Transaction) -> None:
+        found = records.read_state(transaction)
+        if found is None:
+            state = State(workflow.name, workflow.version, workflow.tools, input_digest=input_digest, parent=parent)
+            begin(transaction, handle.thread_id, state, input, None)
+        elif (found.workflow, found.input_digest, found.parent) != (workflow.name, input_digest, parent):
+            raise ConflictError(
+                f"Run {handle.thread_id!r} was already started, with another workflow or input. Use a new run id."
+            )
+
+    handle.commit(build)
+
+
+def begin(transaction: Transaction, run_id: str, state: State, input: Any, actor: str | None) -> None:
+    leases.require_free(transaction)
+    state.started_us = state.updated_us = transaction.now_us
+    transaction.put(RUN, records.INPUT, frozen := records.freeze(input))
+    data = {"workflow": state.workflow, "version": state.version, "tools": state.tools, "input": Encoded(frozen)}
+    data |= {"status": "queued", "parent": state.parent and state.parent[0]}
+    if state.forked_from:
+        data |= {"forked_from": state.forked_from[0], "forked_at": state.forked_from[1]}
+    records.note(transaction, "run.started", data, actor)
+    hints.replace(transaction, run_id, state, transaction.now_us)
+    records.write_state(transaction, state)
+
+
+def announce(transaction: Transaction, state: State, happened: str, actor: str | None, **data: Any) -> None:
+    """Store the state, with the event `run.<happened>`."""
+    state.updated_us = transaction.now_us
+    shown = {"status": state.status, "stop_reason": state.stop_reason, "due": records.moment(state.due_us)}
+    shown |= {"error_class": state.error_class, "error": state.error}
+    given = {key: value for key, value in (shown | data).items() if value is not None}
+    records.note(transaction, f"run.{happened}", given, actor)
+    records.write_state(transaction, state)
+
+
+def move(
+    transaction: Transaction, run_id: str, state: State, status: str, why: str | None, actor: str | None, **data: Any
+) -> None:
+    """Enter any status but running. That ends the lease, so the caller holds it or has seen that nobody does."""
+    state.status, state.stop_reason, state.worker = status, why, None
+    if status not in ("waiting", "retrying"):
+        state.waits, state.due_us = [], None
+    if status in FINISHED:
+        state.ending = None
+        transaction.remove(RUN, records.REQUEST)
+    leases.release(transaction)
+    announce(transaction, state, status, actor, **data)
+    at_once = status == "queued" or (status in FINISHED and state.parent is not None)
+    hints.replace(transaction, run_id, state, transaction.now_us if at_once else state.due_us, status == "waiting")
+    records.write_state(transaction, state)
+
+
+def suspend(transaction: Transaction, run_id: str, state: State, waits: list[Wait], why: str, actor: str) -> None:
+    """Let go of a run that waits. What it waits for may have come since it looked. `why` explains a retry."""
+    kinds = {kind for kind, _, _ in waits}
+    if not waits or any(_has_come(transaction, wait) for wait in waits):
+        return move(transaction, run_id, state, "queued", None, actor)
+    if EFFECT in kinds:
+        return move(transaction, run_id, state, "needs_attention", "outcome_unknown", actor)
+    state.waits, state.due_us = waits, min((due for _, _, due in waits if due is not None), default=None)
+    if RETRY in kinds:
+        return move(transaction, run_id, state, "retrying", why, actor)
+    why = next(reason for kind, reason in _WAIT_REASONS.items() if kind in kinds)
+    return move(transaction, run_id, state, "waiting", why, actor, waiting_for=[name for _, name, _ in waits])
+
+
+def _has_come(transaction: Transaction, wait: Wait) -> bool:
+    kind, name, due_us = wait
+    if due_us is not None and due_us <= transaction.now_us:
+        return True
+    if kind in (APPROVAL, EFFECT):
+        operation = records.read_operation(transaction, kind, name)
+        return operation is None or operation.state not in ("pending", "unknown")
+    if kind == JOIN:
+        return transaction.record(OUTCOMES, name) is not None
+    return kind == SIGNAL and oldest_signal(transaction, name) is not None
+
+
+def oldest_signal(view: View, name: str) -> str | None:
+    return next((key for key in view.records(SIGNALS) if key.rpartition("/")[0] == name), None)
+
+
+def wake(transaction: Transaction, run_id: str, state: State, kind: str, name: str, actor: str | None) -> None:
+    """Queue the run if it waits for this. A running one looks for itself before it lets go."""
+    if any(wait[:2] == (kind, name) for wait in state.waits):
+        requeue(transaction, run_id, state, actor)
+
+
+def requeue(transaction: Transaction, run_id: str, state: State, actor: str | None, **data: Any) -> None:
+    """Queue a run that no worker holds. If someone has leased its thread meanwhile, they keep it."""
+    held = transaction.record(leases.SPACE, "")
+    move(transaction, run_id, state, "queued", None, actor, **data)
+    if held is not None:
+        transaction.put(leases.SPACE, "", held)
+
+
+def has_loose_ends(view: View) -> bool:
+    """Whether ending the run takes a worker: to settle or undo effects, or to cancel children."""
+    effects = records.read_operations(view, EFFECT)
+    return bool(open_children(view)) or any(is_unsettled(effect) or needs_undoing(effect) for effect in effects)
+
+
+def is_unsettled(effect: records.Operation) -> bool:
+    return effect.state in ("started", "unknown")
+
+
+def needs_undoing(effect: records.Operation) -> bool:
+    return effect.state in ("done", "undo_failed") and effect.compensate is not None and not effect.inherited
+
+
+def open_children(view: View) -> list[str]:
+    children = records.read_operations(view, records.CHILD)
+    return [child.value for child in children if not child.inherited and view.record(OUTCOMES, child.value) is None]
+
+
+def tell_parent(child: Handle) -> None:
+    """A finished child keeps a hint until its parent has the outcome, so a crash in between only delays that."""
+    with child.reading() as view:
+        state, result = records.read_state(view), records.read_value(view, records.RESULT)
+    if state is None or state.status not in FINISHED or state.parent is None or state.hint is None:
+        return
+    (parent_id, generation), told = state.parent, state.hint
+    outcome: Mapping[str, Any] = {"status": state.status, "result": result, "stop_reason": state.stop_reason}
+    outcome = {**outcome, "error_class": state.error_class, "error": state.error, "at_us": state.updated_us}
+
+    def deliver(transaction: Transaction) -> None:
+        parent = records.read_state(transaction)
+        if parent is None or transaction.generation != generation:
+            return
+        known = transaction.record(OUTCOMES, child.thread_id)
+        if known is None or transaction.values.thaw(known)["at_us"] < outcome["at_us"]:
+            transaction.put(OUTCOMES, child.thread_id, records.freeze(outcome))
+            records.note(transaction, "child.finished", {"run_id": child.thread_id, "outcome": outcome["status"]}, None)
+            wake(transaction, parent_id, parent, JOIN, child.thread_id, None)
+
+    def forget(transaction: Transaction) -> None:
+        latest = records.read_state(transaction)
+        if latest is not None and latest.hint == told:
+            hints.replace(transaction, child.thread_id, latest, None)
+            records.write_state(transaction, latest)
+
+    Handle(child.tenant, parent_id).commit(deliver, past_lease=True)
+    Handle(child.tenant, child.thread_id).commit(forget, past_lease=True)

@@ -1,0 +1,183 @@
+"""What a run keeps in its thread. Records serve recovery; each change to one also adds an event, for the audit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from eventlog.errors import FormatError
+from eventlog.log.events import to_datetime
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.values.freeze import Freezer
+from eventlog.values.frozen import Frozen
+from eventlog.values.reader import Reader
+from eventlog.values.wire import Piece
+
+SCOPE = "@run"
+"""A run's events have this scope, so they leave the thread's state alone."""
+
+RUN = "run"
+"""The space of `STATE`, `INPUT`, `RESULT` and `REQUEST`. Operations are in `run/<kind>`, by id."""
+STATE, INPUT, RESULT, REQUEST = "", "input", "result", "request"
+
+SIGNALS = "run/signals"
+"""Signals that nothing has received yet, as `<name>/<seq>`."""
+OUTCOMES = "run/outcomes"
+"""How each finished child ended, by its run id."""
+
+STEP, EFFECT, APPROVAL, SLEEP, SIGNAL, CHILD, JOIN = KINDS = (
+    "step",
+    "effect",
+    "approval",
+    "sleep",
+    "signal",
+    "child",
+    "join",
+)
+
+FINISHED = ("completed", "failed", "cancelled")
+STATUSES = ("queued", "running", "waiting", "paused", "retrying", "recoverable", "needs_attention", *FINISHED)
+
+Wait = tuple[str, str, int | None]
+"""A kind, what is awaited, and when to go on regardless."""
+
+
+@dataclass
+class State:
+    workflow: str
+    version: str
+    tools: dict[str, str] = field(default_factory=dict)
+    status: str = "queued"
+    stop_reason: str | None = None
+    error_class: str | None = None
+    error: str | None = None
+    started_us: int = 0
+    updated_us: int = 0
+    worker: str | None = None
+    waits: list[Wait] = field(default_factory=list)
+    due_us: int | None = None
+    hint: str | None = None  # The one hint that must exist, without the thread's key.
+    spent_hints: list[str] = field(default_factory=list)
+    crashes: int = 0  # Takeovers since it last got anywhere.
+    active_us: int | None = None  # When a worker last let go of it.
+    stale_us: int | None = None  # How long it stood still, if that is yet to be revalidated.
+    ending: dict[str, Any] | None = None  # How it will finish once its effects are undone.
+    failed_at: tuple[str, str] | None = None  # The kind and id of the operation that failed it.
+    input_digest: str | None = None
+    parent: tuple[str, int] | None = None  # A run id and its generation.
+    forked_from: tuple[str, int] | None = None  # A run id and a seq.
+
+
+@dataclass
+class Operation:
+    """One call on `Run`.
+
+    States. Step: retrying, done, failed. Effect: started (the outcome is not recorded), retrying, unknown (a person
+    must say), done, failed, undo_failed, undone. Approval: pending, approved, rejected, expired, withdrawn.
+    """
+
+    kind: str
+    id: str
+    name: str
+    state: str = "new"
+    revision: int = 0
+    first_seq: int = 0
+    last_seq: int = 0
+    value: Any = None
+    attempts: int = 0
+    failures: int = 0
+    checks: int = 0  # Calls of `reconcile` or `compensate` that raised.
+    due_us: int | None = None
+    error_class: str | None = None
+    error: str | None = None
+    stop_reason: str | None = None
+    params: Any = None
+    digest: str | None = None  # Of the parameters that the workflow gave.
+    key: str | None = None
+    compensate: str | None = None
+    unordered: bool = False  # A replay need not come by it.
+    inherited: bool = False  # It was made by the run that this one was forked from.
+    actor: str | None = None
+    reason: str | None = None
+    asked_us: int | None = None
+    decided_us: int | None = None
+    used_by: tuple[str, ...] = ()
+
+
+R = TypeVar("R", State, Operation)
+
+_DEFAULTS = {State: vars(State("\0", "\0")), Operation: vars(Operation("\0", "\0", "\0"))}
+
+
+def space(kind: str) -> str:
+    return f"run/{kind}"
+
+
+def freeze(value: Any) -> Frozen:
+    """Without redaction: this is bookkeeping, and what users gave it has been through their log's freezer."""
+    return Freezer().freeze(value)
+
+
+def decode(kind: type[R], values: Reader, piece: Piece) -> R:
+    try:
+        return kind(**values.thaw(piece))
+    except TypeError as error:
+        raise FormatError(f"This run was written by a newer release; upgrade eventlog. ({error})") from None
+
+
+def _encode(record: State | Operation) -> Frozen:
+    defaults = _DEFAULTS[type(record)]
+    kept = {k: v for k, v in vars(record).items() if type(v) is not type(defaults[k]) or v != defaults[k]}
+    return freeze(kept)
+
+
+def read_state(view: View) -> State | None:
+    piece = view.record(RUN, STATE)
+    return None if piece is None else decode(State, view.values, piece)
+
+
+def write_state(transaction: Transaction, state: State) -> None:
+    transaction.put(RUN, STATE, _encode(state))
+
+
+def read_value(view: View, key: str) -> Any:
+    piece = view.record(RUN, key)
+    return None if piece is None else view.values.thaw(piece)
+
+
+def read_operation(view: View, kind: str, id: str) -> Operation | None:
+    piece = view.record(space(kind), id)
+    return None if piece is None else decode(Operation, view.values, piece)
+
+
+def read_operations(view: View, kind: str) -> list[Operation]:
+    """In the order in which they began."""
+    found = [decode(Operation, view.values, piece) for piece in view.records(space(kind)).values()]
+    return sorted(found, key=lambda operation: operation.first_seq)
+
+
+def put_operation(transaction: Transaction, operation: Operation) -> Piece:
+    return transaction.put(space(operation.kind), operation.id, _encode(operation))
+
+
+def write_operation(
+    transaction: Transaction, operation: Operation, happened: str, data: Mapping[str, Any], actor: str | None
+) -> Piece:
+    """Store it, with the event `<kind>.<happened>`. `operation` is left as it is, because a build may run again."""
+    seq = note(transaction, f"{operation.kind}.{happened}", {"id": operation.id, "name": operation.name, **data}, actor)
+    stored = Operation(**vars(operation))
+    stored.revision, stored.first_seq, stored.last_seq = operation.revision + 1, operation.first_seq or seq, seq
+    return put_operation(transaction, stored)
+
+
+def note(
+    transaction: Transaction, type: str, data: Mapping[str, Any], actor: str | None, idempotency_key: str | None = None
+) -> int:
+    return transaction.append(type, freeze(dict(data)), scope=SCOPE, actor=actor, idempotency_key=idempotency_key).seq
+
+
+def moment(time_us: int | None) -> datetime | None:
+    return None if time_us is None else to_datetime(time_us)

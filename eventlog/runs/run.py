@@ -1,0 +1,222 @@
+"""What a workflow calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.events import to_time_us
+from eventlog.runs import effects, steps, waits
+from eventlog.runs.definition import Duration, Workflow, check_workflow, seconds
+from eventlog.runs.identity import Namer, describe_call, digest
+from eventlog.runs.records import APPROVAL, CHILD, EFFECT, SIGNAL, SLEEP, STEP
+from eventlog.runs.scripts import Script, aperform, call, inside, perform
+from eventlog.runs.session import Hooks, Session
+from eventlog.runs.steps import Retries
+from eventlog.runs.waits import Decision
+from eventlog.thread import Thread
+
+T = TypeVar("T")
+
+Function = Callable[..., Any]
+Pending = Coroutine[Any, Any, T]
+
+_BACKOFF_S = 0.5
+
+
+class Run:
+    """A workflow runs again from its start each time it resumes, and these calls then return what they recorded.
+
+    The async twins take their place in the run's order when they are called, not when they are awaited.
+    """
+
+    def __init__(self, session: Session, namer: Namer) -> None:
+        self._session = session
+        self._own_namer = namer
+
+    @property
+    def id(self) -> str:
+        return self._session.run_id
+
+    def __repr__(self) -> str:
+        return f"Run({self.id!r})"
+
+    @cached_property
+    def thread(self) -> Thread:
+        """The run's thread, writable under its lease. Write inside steps: a replay repeats everything else."""
+        return Thread(self._session.handle)
+
+    def step(
+        self, name: str, function: Function, /, *args: Any, retries: int = 0, backoff: Duration = _BACKOFF_S, **kw: Any
+    ) -> Any:
+        """Call `function(*args, **kw)` and record its result. Raises `StepFailedError` when no retry is left."""
+        return self._perform(self._step(name, function, args, kw, Retries.checked(retries, backoff)))
+
+    def astep(
+        self, name: str, function: Function, /, *args: Any, retries: int = 0, backoff: Duration = _BACKOFF_S, **kw: Any
+    ) -> Pending[Any]:
+        return self._aperform(self._step(name, function, args, kw, Retries.checked(retries, backoff)))
+
+    def effect(
+        self,
+        name: str,
+        function: Function,
+        params: Any = None,
+        *,
+        approval: Decision | None = None,
+        reconcile: Function | None = None,
+        compensate: Function | None = None,
+        safe_to_retry: bool = False,
+        retries: int = 0,
+        backoff: Duration = _BACKOFF_S,
+    ) -> Any:
+        """Commit the intent, call `function(params, idempotency_key=...)`, and record its result.
+
+        If the outcome is lost, `reconcile(idempotency_key)` returns the result, or None if the call had no effect.
+        Without it the run stops for a person, unless the call is `safe_to_retry`. If the run fails or is cancelled,
+        `compensate(result, idempotency_key=...)` undoes it.
+        """
+        hooks, policy = Hooks(reconcile, compensate), Retries.checked(retries, backoff)
+        return self._perform(self._effect(name, function, params, approval, hooks, policy, safe_to_retry))
+
+    def aeffect(
+        self,
+        name: str,
+        function: Function,
+        params: Any = None,
+        *,
+        approval: Decision | None = None,
+        reconcile: Function | None = None,
+        compensate: Function | None = None,
+        safe_to_retry: bool = False,
+        retries: int = 0,
+        backoff: Duration = _BACKOFF_S,
+    ) -> Pending[Any]:
+        hooks, policy = Hooks(reconcile, compensate), Retries.checked(retries, backoff)
+        script = self._effect(name, function, params, approval, hooks, policy, safe_to_retry)
+        return aperform(self._session, self._namer, script, to_the_end=True)
+
+    def approval(self, name: str, params: Any = None, *, expires: Duration | None = None) -> Decision:
+        """Wait until a person approves or rejects exactly these parameters, or the request expires."""
+        return self._perform(self._approval(name, params, expires))
+
+    def aapproval(self, name: str, params: Any = None, *, expires: Duration | None = None) -> Pending[Decision]:
+        return self._aperform(self._approval(name, params, expires))
+
+    def sleep(self, name: str, until: Duration | datetime) -> None:
+        """Wait for a duration, counted from when the run first got here, or until a time."""
+        self._perform(self._sleep(name, until))
+
+    def asleep(self, name: str, until: Duration | datetime) -> Pending[None]:
+        return self._aperform(self._sleep(name, until))
+
+    def signal(self, name: str, *, timeout: Duration | None = None, default: Any = None) -> Any:
+        """Wait for the next signal of that name and return its data, or `default` after `timeout`."""
+        return self._perform(self._signal(name, timeout, default))
+
+    def asignal(self, name: str, *, timeout: Duration | None = None, default: Any = None) -> Pending[Any]:
+        return self._aperform(self._signal(name, timeout, default))
+
+    def spawn(self, name: str, workflow: Workflow, input: Any = None) -> str:
+        """Start a child run and return its id. It is cancelled if this run fails or is cancelled."""
+        return self._perform(self._spawn(name, workflow, input))
+
+    def aspawn(self, name: str, workflow: Workflow, input: Any = None) -> Pending[str]:
+        return self._aperform(self._spawn(name, workflow, input))
+
+    def join(self, child_id: str) -> Any:
+        """Wait for a child's result. Raises `StepFailedError` if it failed or was cancelled."""
+        return self._perform(self._join(child_id))
+
+    def ajoin(self, child_id: str) -> Pending[Any]:
+        return self._aperform(self._join(child_id))
+
+    def _at(self, identity: str) -> Run:
+        """For a framework that knows where it is: ids start with `identity`, and count from the first again."""
+        return Run(self._session, Namer(f"{self._namer.prefix}{identity}/"))
+
+    @property
+    def _namer(self) -> Namer:
+        within, own = inside.get(), self._own_namer
+        if within and within[0] is self._session and not own.prefix.startswith(within[1].prefix):
+            return within[1]
+        return own
+
+    def _perform(self, script: Script[T]) -> T:
+        return perform(self._session, self._namer, script)
+
+    def _aperform(self, script: Script[T]) -> Pending[T]:
+        return aperform(self._session, self._namer, script)
+
+    def _step(
+        self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], retries: Retries
+    ) -> Script[Any]:
+        _require_callable(name, function)
+        namer = self._namer
+        slot = namer.claim(STEP, name, partial(describe_call, function, args, kwargs))
+        return steps.step(self._session, namer, slot, call(slot.id, function, *args, **kwargs), retries)
+
+    def _effect(
+        self,
+        name: str,
+        function: Function,
+        params: Any,
+        approval: Decision | None,
+        hooks: Hooks,
+        retries: Retries,
+        safe_to_retry: bool,
+    ) -> Script[Any]:
+        for given in (function, *(hook for hook in hooks if hook is not None)):
+            _require_callable(name, given)
+        if approval is not None and not isinstance(approval, Decision):
+            raise InvalidInputError(f"approval takes what run.approval returned, not {approval!r:.60}.")
+        plain, namer = (
+            self._exact(params) if approval is not None else self._session.plain(params, "params"),
+            self._namer,
+        )
+        slot = namer.claim(EFFECT, name, lambda: (digest(plain), True))
+        effect = effects.Effect(function, params, plain, approval, hooks, retries, safe_to_retry)
+        return effects.effect(self._session, namer, slot, effect)
+
+    def _exact(self, params: Any) -> Any:
+        if self._session.handle.journal.freezer.redacts(params):
+            raise InvalidInputError("These parameters would be redacted, so nobody could see what they approve.")
+        return self._session.plain(params, "params")
+
+    def _approval(self, name: str, params: Any, expires: Duration | None) -> Script[Decision]:
+        plain, expires_s = self._exact(params), None if expires is None else seconds(expires, "expires")
+        slot = self._namer.claim(APPROVAL, name, lambda: (digest(plain), True))
+        return _without_calls(waits.approval, self._session, slot, plain, expires_s)
+
+    def _sleep(self, name: str, until: Duration | datetime) -> Script[None]:
+        session = self._session
+        if isinstance(until, datetime):
+            until_us = to_time_us(until)
+        else:
+            until_us = session.now_us + int(seconds(until, "A sleep") * 1e6)
+        return _without_calls(waits.sleep, session, self._namer.claim(SLEEP, name), until_us)
+
+    def _signal(self, name: str, timeout: Duration | None, default: Any) -> Script[Any]:
+        timeout_s = None if timeout is None else seconds(timeout, "timeout")
+        return _without_calls(waits.signal, self._session, self._namer.claim(SIGNAL, name), timeout_s, default)
+
+    def _spawn(self, name: str, workflow: Workflow, input: Any) -> Script[str]:
+        plain = self._session.plain(input, "input")
+        slot = self._namer.claim(CHILD, name, lambda: (digest(plain), True))
+        return _without_calls(waits.spawn, self._session, slot, check_workflow(workflow), plain)
+
+    def _join(self, child_id: str) -> Script[Any]:
+        return _without_calls(waits.join, self._session, child_id)
+
+
+def _without_calls(operation: Callable[..., T], *args: Any) -> Script[T]:
+    yield from ()
+    return operation(*args)
+
+
+def _require_callable(name: str, function: object) -> None:
+    if not callable(function):
+        raise InvalidInputError(f"{name!r} needs a function to call, not {function!r:.60}.")

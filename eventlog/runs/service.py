@@ -1,0 +1,138 @@
+"""Keeps a worker busy with several runs at once, until it is idle or told to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+
+from eventlog.errors import EventLogError, InvalidInputError, OutcomeUnknownError, StoreError, StoreUnavailableError
+from eventlog.runs.definition import seconds
+from eventlog.runs.hints import Hint
+from eventlog.runs.worker import Later, Worker
+
+_DAMAGED_PAUSE_S = 60.0
+_IDLE_OUTAGE_LIMIT_S = 120.0
+
+logger = logging.getLogger("eventlog")
+
+
+class Service:
+    def __init__(self, worker: Worker, concurrency: int, poll_s: float, stop: threading.Event | None) -> None:
+        if type(concurrency) is not int or not 1 <= concurrency <= 1000:
+            raise InvalidInputError(f"concurrency must be from 1 to 1000, not {concurrency!r:.40}.")
+        self._worker = worker
+        self._runtime = worker.objects.runtime
+        self._concurrency = concurrency
+        self._poll_s = max(0.001, seconds(poll_s, "poll_s"))
+        self._stop = stop or threading.Event()
+        self._active: set[str] = set()  # Thread keys.
+        self._visited = threading.Event()
+        self._fatal: BaseException | None = None
+        self._answered = self._runtime.stamp()
+
+    def serve(self) -> None:
+        """Returns once the steps under way have ended and their runs are free for other workers."""
+        worker = self._worker
+        worker.objects.require_writable()
+        worker.objects.prepare_to_write()  # A wrong bucket or key fails here, and is not taken for an outage.
+        with _on_sigterm(worker):
+            try:
+                self._dispatch()
+            finally:
+                worker.draining = True
+                while self._active:
+                    self._runtime.sleep(0.01)
+                worker.loop.close()
+        if self._fatal is not None:
+            raise self._fatal
+
+    async def aserve(self) -> None:
+        done: Future[None] = Future()
+
+        def serve() -> None:
+            try:
+                done.set_result(self.serve())  # type: ignore[func-returns-value]
+            except BaseException as error:
+                done.set_exception(error)
+
+        self._runtime.spawn(serve, "worker")
+        served = asyncio.wrap_future(done)
+        try:
+            await asyncio.shield(served)
+        except asyncio.CancelledError:
+            self._worker.draining = True
+            self._visited.set()
+            await served
+            raise
+
+    def _dispatch(self) -> None:
+        worker, queue = self._worker, deque[Hint]()
+        polled = self._runtime.stamp()
+        while not (worker.draining or self._stop.is_set() or self._fatal):
+            self._visited.clear()
+            busy = set(self._active)
+            if len(busy) < self._concurrency and (not queue or self._runtime.age_s(polled) > self._poll_s):
+                found, polled = self._poll(), self._runtime.stamp()
+                if found is None:
+                    self._runtime.sleep(self._poll_s)
+                    continue
+                queue = deque(hint for hint in found if hint.key not in busy)
+                if worker.until_idle and not (found or busy or worker.expects_work):
+                    return
+            while queue and len(self._active) < self._concurrency:
+                hint = queue.popleft()
+                if hint.key not in self._active:
+                    self._active.add(hint.key)
+                    self._runtime.spawn(partial(self._visit, hint), "run")
+            next_due_s = worker.next_due_s - worker.objects.store.now()
+            full = len(self._active) >= self._concurrency
+            self._runtime.wait(self._visited, self._poll_s if full else min(self._poll_s, max(0.01, next_due_s)))
+
+    def _poll(self) -> list[Hint] | None:
+        try:
+            found = self._worker.poll()
+        except StoreError as error:
+            gave_up = self._runtime.age_s(self._answered) > _IDLE_OUTAGE_LIMIT_S
+            if self._worker.until_idle and (gave_up or not isinstance(error, StoreUnavailableError)):
+                raise
+            logger.warning("Cannot look for runs, and will try again: %s", error)
+            return None
+        self._answered = self._runtime.stamp()
+        return found
+
+    def _visit(self, hint: Hint) -> None:
+        worker = self._worker
+        try:
+            worker.visit(hint)
+        except Exception as error:
+            passing = isinstance(error, StoreUnavailableError | OutcomeUnknownError)
+            logger.error("Cannot go on with %s: %s", hint.key, error, exc_info=not isinstance(error, EventLogError))
+            pause_s = self._poll_s if passing else _DAMAGED_PAUSE_S
+            worker.defer(hint, Later(worker.objects.store.now() + pause_s, passing))
+            if worker.until_idle and isinstance(error, StoreError) and not passing:
+                self._fatal = error
+        except BaseException as error:
+            self._fatal = error  # A workflow called sys.exit. Its run is left as a crash would leave it.
+        finally:
+            self._active.discard(hint.key)
+            self._visited.set()
+
+
+@contextmanager
+def _on_sigterm(worker: Worker) -> Iterator[None]:
+    """Drain, unless the program handles the signal itself."""
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(worker, "draining", True))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,239 @@
+"""One worker's hold on one run, from taking its lease to letting go."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from eventlog.errors import EventLogError, InvalidInputError, OutcomeUnknownError, StoreError
+from eventlog.log import leases
+from eventlog.log.handle import Handle
+from eventlog.log.transaction import Transaction
+from eventlog.log.view import View
+from eventlog.runs import failures, lifecycle, records
+from eventlog.runs.definition import Workflow
+from eventlog.runs.failures import Halt
+from eventlog.runs.records import Operation, State, Wait
+from eventlog.values.wire import Piece
+
+T = TypeVar("T")
+
+_OUTAGE_LIMIT_S = 600
+_LONGEST_PAUSE_S = 5.0
+_SURE_FRACTION = 0.6
+_RENEWALS = 10
+
+logger = logging.getLogger("eventlog")
+
+
+class Blocked(Exception):
+    """A call on `Run` cannot go on now. It becomes a `Halt` before it reaches user code."""
+
+    def __init__(self, wait: Wait | None = None) -> None:
+        self.wait = wait
+
+
+class Hooks(NamedTuple):
+    reconcile: Callable[..., Any] | None = None
+    compensate: Callable[..., Any] | None = None
+
+
+@dataclass
+class Failure:
+    error_class: str
+    error: str
+    stop_reason: str
+    traceback: str | None = None
+
+
+class Session:
+    def __init__(
+        self, handle: Handle, workflow: Workflow, state: State, worker: str, draining: Callable[[], bool]
+    ) -> None:
+        assert handle.hold is not None
+        self.handle = handle
+        self.run_id = handle.thread_id
+        self.workflow = workflow
+        self.state = state  # As of taking the lease.
+        self.worker = worker
+        self.runtime = handle.tenant.objects.runtime
+        self.request: str | None = None  # "pause" or "cancel", as of the last commit.
+        self.hooks: dict[str, Hooks] = {}
+        self.to_replay: list[str] = []  # Effects that the workflow must come by before it makes a new one.
+        self.waits: list[Wait] = []
+        self.halted = False  # A `Halt` was raised, so whatever the workflow does afterwards counts for nothing.
+        self.halted_under: set[str] = set()
+        self.tasks: set[object] = set()  # The event loop keeps only weak references.
+        self.cut_short = False  # Some call was turned away that could have gone on.
+        self.wrote = False
+        self.unfit = False  # Its migration failed, so this code cannot even end it.
+        self.attention: Failure | None = None
+        self.last_failure: Failure | None = None
+        self.abandoned: BaseException | None = None  # The lease is lost, or the store is.
+        self.active = 0
+        self._hold = handle.hold
+        self._journal = handle.journal  # Keeps the pieces below readable.
+        self._draining = draining
+        self._closed = False
+        self._lock = threading.Lock()
+        self._pieces: dict[str, dict[str, Piece]] = {}
+        self._crashed = state.crashes > 0
+        self._hold.watch = self._watch
+
+    def load_all(self, view: View) -> None:
+        self._pieces = {kind: view.records(records.space(kind)) for kind in records.KINDS}
+        self._watch(view)
+        effects = records.read_operations(view, records.EFFECT)
+        self.to_replay = [
+            effect.id for effect in effects if effect.attempts and not (effect.unordered or effect.inherited)
+        ]
+
+    def _watch(self, view: View) -> None:
+        self.request = records.read_value(view, records.REQUEST)
+
+    @property
+    def now_us(self) -> int:
+        return int(self.handle.tenant.objects.store.now() * 1e6)
+
+    def ids(self, kind: str) -> list[str]:
+        return list(self._pieces[kind])
+
+    def has(self, kind: str, id: str) -> bool:
+        return id in self._pieces[kind]
+
+    def load(self, kind: str, id: str) -> Operation | None:
+        piece = self._pieces[kind].get(id)
+        try:
+            return None if piece is None else records.decode(Operation, self._journal.history.values, piece)
+        except EventLogError as error:
+            self.abandon(error)
+
+    def remember(self, kind: str, id: str, piece: Piece) -> None:
+        self._pieces[kind][id] = piece
+
+    def change(self, kind: str, id: str, build: Callable[[Transaction], object]) -> Operation:
+        """Commit, and return the operation as a replay would read it."""
+
+        def changed(transaction: Transaction) -> tuple[Piece | None, bool]:
+            writes = transaction.writes
+            build(transaction)
+            return transaction.record(records.space(kind), id), transaction.writes != writes
+
+        piece, wrote = self.commit(changed)
+        assert piece is not None
+        self.remember(kind, id, piece)
+        self.wrote |= wrote
+        operation = self.load(kind, id)
+        assert operation is not None
+        return operation
+
+    def save(
+        self,
+        operation: Operation,
+        happened: str,
+        data: Mapping[str, Any],
+        first: Callable[[Transaction], None] | None = None,
+    ) -> Operation:
+        """Store the operation's next revision, unless an attempt whose reply was lost has done so."""
+
+        def build(transaction: Transaction) -> None:
+            stored = records.read_operation(transaction, operation.kind, operation.id)
+            if stored is None or stored.revision <= operation.revision:
+                if first is not None:
+                    first(transaction)
+                records.write_operation(transaction, operation, happened, data, self.worker)
+                if operation.state != "started":
+                    self.note_progress(transaction)
+
+        return self.change(operation.kind, operation.id, build)
+
+    def note_progress(self, transaction: Transaction) -> None:
+        """A run that gets somewhere between crashes is not what kills its workers."""
+        if self._crashed and (state := records.read_state(transaction)):
+            state.crashes = 0
+            records.write_state(transaction, state)
+            transaction.on_commit(lambda: setattr(self, "_crashed", False))
+
+    def commit(self, build: Callable[[Transaction], T]) -> T:
+        """Sit out an outage, because what is in hand (a payment's receipt) may exist nowhere else.
+
+        `build` must do nothing if it finds its own work done.
+        """
+        began, pause_s = self.runtime.stamp(), 0.1
+        while True:
+            if self.abandoned is not None:
+                raise Blocked
+            try:
+                return self.handle.commit(build)
+            except (StoreError, OutcomeUnknownError) as error:
+                if self.runtime.age_s(began) > (self._hold.duration_s if self._draining() else _OUTAGE_LIMIT_S):
+                    self.abandon(error)
+                logger.warning("Run %r cannot commit, and will try again: %s", self.run_id, error)
+                self.runtime.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S, self._hold.duration_s / 4)
+            except InvalidInputError:
+                raise
+            except EventLogError as error:
+                self.abandon(error)
+
+    def abandon(self, error: BaseException) -> NoReturn:
+        """Write no more. The lease lapses, and whoever comes next goes by the log."""
+        self.abandoned = self.abandoned or error
+        raise Blocked from error
+
+    def stop_for_attention(self, stop_reason: str, error_class: str, message: str) -> NoReturn:
+        self.attention = self.attention or Failure(error_class, message, stop_reason)
+        raise Blocked
+
+    def admit(self) -> None:
+        """Whether anything new may begin."""
+        if self._closed or self.halted or self.request or self.state.ending or self.attention or self.abandoned:
+            raise Blocked
+        if self._draining():
+            self.cut_short = True
+            raise Blocked
+
+    def make_sure(self) -> None:
+        """Before calling out: a worker that was frozen or cut off since its last commit may no longer hold the run."""
+        for _ in range(_RENEWALS):
+            if self.runtime.age_s(self._hold.renewed) < _SURE_FRACTION * self._hold.duration_s:
+                return
+            self.commit(self._renew)
+        self.abandon(EventLogError("Commits take longer than the lease lasts. Use a longer lease."))
+
+    def _renew(self, transaction: Transaction) -> None:
+        leases.renew(transaction, self._hold)
+
+    def wait_until(self, kind: str, operation: Operation) -> None:
+        if operation.due_us is not None and operation.due_us > self.now_us:
+            if kind == lifecycle.RETRY and operation.error_class:
+                self.last_failure = Failure(operation.error_class, operation.error or "", operation.stop_reason or "")
+            raise Blocked((kind, operation.id, operation.due_us))
+
+    def plain(self, value: Any, name: str = "value") -> Any:
+        return lifecycle.as_stored(self.handle, value, name)
+
+    def failure(self, error: BaseException) -> Failure:
+        """What to record of an error from user code. If it is the log's own, the run is abandoned instead."""
+        if failures.is_interruption(error):
+            self.abandon(error)
+        error_class, message, trace = failures.describe(error)
+        self.last_failure = Failure(error_class, self.plain(message), failures.stop_reason(error), self.plain(trace))
+        return self.last_failure
+
+    def count(self, change: int) -> None:
+        with self._lock:
+            self.active += change
+
+    def halt(self) -> NoReturn:
+        self.halted = True
+        raise Halt(f"Run {self.run_id!r} stops here for now, and goes on in a later replay.")
+
+    def close(self) -> None:
+        """Begin nothing more, and let the calls that are under way record their outcomes."""
+        self._closed = True
+        while self.active:
+            self.runtime.sleep(0.01)

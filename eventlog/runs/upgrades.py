@@ -1,0 +1,118 @@
+"""Migrating a run to a new version, and revalidating one that has stood still."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from eventlog.errors import InvalidInputError
+from eventlog.log.transaction import Transaction
+from eventlog.runs import lifecycle, records
+from eventlog.runs.definition import Saved
+from eventlog.runs.records import INPUT, RUN, STEP, Operation, State
+from eventlog.runs.session import Session
+from eventlog.values.diff import same
+
+
+def prepare(session: Session, finish: Callable[[Awaitable[Any]], Any]) -> bool:
+    """Returns whether the run's records changed."""
+    workflow, state = session.workflow, session.state
+    migrates = not workflow._matches(state.version, state.tools)
+    stale = state.stale_us is not None and not (session.request or state.ending)
+
+    def migrated(state: State) -> bool:
+        done, state.version, state.tools = (
+            workflow._matches(state.version, state.tools),
+            workflow.version,
+            workflow.tools,
+        )
+        return not done
+
+    def revalidated(state: State) -> bool:
+        done, state.stale_us = state.stale_us is None, None
+        return not done
+
+    if migrates:
+        session.unfit = True
+        _apply(session, workflow._migrations[state.version], "migrated", migrated, finish)
+        session.unfit = False
+    if stale and workflow._revalidate is not None:
+        _apply(session, workflow._revalidate, "revalidated", revalidated, finish)
+    elif stale:
+        idle = timedelta(seconds=(state.stale_us or 0) // 10**6)
+        session.stop_for_attention("expired", "CheckpointExpired", f"It stood still for {idle}. Resume it to go on.")
+    return migrates or stale
+
+
+def _apply(
+    session: Session,
+    hook: Callable[[Saved], Any],
+    happened: str,
+    update: Callable[[State], bool],
+    finish: Callable[[Awaitable[Any]], Any],
+) -> None:
+    def read(transaction: Transaction) -> Saved:
+        steps = records.read_operations(transaction, STEP)
+        results = {step.id: step.value for step in steps if step.state == "done"}
+        idle = timedelta(microseconds=session.state.stale_us or 0)
+        return Saved(session.run_id, session.state.version, idle, records.read_value(transaction, INPUT), results)
+
+    before = session.commit(read)
+    saved, why = deepcopy(before), "workflow_changed" if happened == "migrated" else "policy_block"
+    try:
+        verdict = hook(saved)
+        verdict = finish(verdict) if inspect.isawaitable(verdict) else verdict
+        saved.input, results = session.plain(saved.input, "input"), saved.results
+        saved.results = {id: session.plain(value, f"results[{id!r}]") for id, value in results.items()}
+    except Exception as error:
+        failure = session.failure(error)
+        session.stop_for_attention(why, failure.error_class, failure.error)
+    if happened == "revalidated" and not verdict:
+        session.stop_for_attention(why, "PolicyError", "revalidate did not return True.")
+
+    def build(transaction: Transaction) -> None:
+        state = records.read_state(transaction)
+        if state is not None and update(state):
+            edits = _edit(transaction, before, saved, session.worker)
+            lifecycle.announce(transaction, state, happened, session.worker, version=state.version, **edits)
+
+    try:
+        session.commit(build)
+    except InvalidInputError as error:
+        session.stop_for_attention(why, type(error).__name__, str(error))
+
+
+def _edit(transaction: Transaction, before: Saved, saved: Saved, actor: str) -> dict[str, Any]:
+    """Returns what the event shows of it."""
+    edits: dict[str, Any] = {"renamed": saved._renamed} if saved._renamed else {}
+    if not same(before.input, saved.input):
+        transaction.put(RUN, INPUT, records.freeze(saved.input))
+        edits["input"] = saved.input
+    for kind in records.KINDS:
+        moved = [found for old in saved._renamed if (found := records.read_operation(transaction, kind, old))]
+        for operation in moved:
+            transaction.remove(records.space(kind), operation.id)
+        for operation in moved:
+            new = saved._renamed[operation.id]
+            if transaction.record(records.space(kind), new) is not None:
+                raise InvalidInputError(f"Cannot rename {operation.id!r}: the run already has a {kind} {new!r}.")
+            renamed = replace(operation, id=new, name=new if operation.name == operation.id else operation.name)
+            records.write_operation(transaction, renamed, "renamed", {"from": operation.id}, actor)
+    for step in records.read_operations(transaction, STEP):
+        if step.state == "done" and step.id not in saved.results:
+            transaction.remove(records.space(STEP), step.id)
+            records.note(transaction, "step.dropped", {"id": step.id, "name": step.name}, actor)
+    set_results(transaction, saved.results, actor)
+    return edits
+
+
+def set_results(transaction: Transaction, results: dict[str, Any], actor: str | None) -> None:
+    for id, value in results.items():
+        step = records.read_operation(transaction, STEP, id) or Operation(STEP, id, id)
+        if step.state != "done" or not same(step.value, value):
+            edited = replace(step, state="done", value=value, due_us=None)
+            records.write_operation(transaction, edited, "edited", {"result": value}, actor)
