@@ -3,21 +3,28 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SERVICES := $(or $(EVENTLOG_TEST_SERVICES),.services)
-SERVICE_PACKAGES := minio-server postgresql
+SERVICE_PACKAGES := minio-server postgresql temporalio-cli
 PYTEST_ARGS ?=
+
+# CrewAI's pins conflict with the other frameworks', so it has an environment of its own.
+CREWAI_PYTHON := $(or $(EVENTLOG_TEST_CREWAI_PYTHON),.venv-crewai/bin/python)
+CREWAI := $(if $(EVENTLOG_TEST_CREWAI_PYTHON),,.venv-crewai/.installed)
 
 ifeq ($(VENV),.venv)
 RUNTIME := .venv/.runtime-installed
 DEV := .venv/.dev-installed
 endif
 
-.PHONY: demo test lint typecheck format install services
+.PHONY: demo test test-crewai lint typecheck format install services
 
 demo: $(RUNTIME)
 	$(BIN)/eventlog demo
 
-test: $(DEV)
+test: $(DEV) $(CREWAI)
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
+
+test-crewai: $(CREWAI)
+	$(CREWAI_PYTHON) -m pytest tests/adapters/test_crewai.py $(PYTEST_ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -54,3 +61,8 @@ services:
 .venv/.dev-installed: pyproject.toml .venv/.created
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/.runtime-installed
+
+.venv-crewai/.installed: pyproject.toml | $(DEV)
+	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python .venv-crewai
+	$(BIN)/python -m uv pip install --quiet --python $(CREWAI_PYTHON) --editable '.[dev-crewai]'
+	@touch $@
