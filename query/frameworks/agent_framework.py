@@ -1,0 +1,55 @@
+"""Microsoft Agent Framework's messages, as objects in a checkpoint and as dicts in an agent's session."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eventlog.query.shapes import Message, Reading, Recorded, Source, ToolCall, ToolResult, dicts, string, tokens
+
+_USAGE = "agent_framework_usage"
+KEYS = ("contents", _USAGE)
+
+
+def decode(tag: str, value: Any) -> Any:
+    if tag == "agent_framework.pickle":
+        return {"$type": value["type"], "pickle": value["pickle"]}
+    if not tag.startswith("agent_framework:"):
+        return NotImplemented
+    name = tag.rpartition(":")[2]
+    if isinstance(value, list) and len(value) == 2 and isinstance(value[1], dict):  # A class with slots.
+        value = (value[0] or {}) | value[1]
+    if not isinstance(value, dict):
+        return {"$type": name, "value": value}
+    return {"$type": name} | (value["__dict__"] if "__pydantic_fields_set__" in value else value)
+
+
+def reading(event: Recorded) -> Reading | None:
+    if event.type != "agent_framework.checkpoint" or not isinstance(event.data, dict):
+        return None
+    calls = [
+        {_USAGE: usage, "id": f"{event.data.get('checkpoint_id')}/{index}"}
+        for index, usage in enumerate(dicts(event.data.get("usage")))
+    ]
+    return Reading(sources=[Source("usage", calls)], abridge=True)
+
+
+def messages(value: dict[str, Any]) -> list[Message] | None:
+    if usage := value.get(_USAGE):
+        used = tokens(usage, "input_token_count"), tokens(usage, "output_token_count")
+        return [Message(None, id=string(value.get("id")), input_tokens=used[0], output_tokens=used[1])]
+    if not isinstance(value.get("role"), str) or (value.get("$type") != "Message" and value.get("type") != "message"):
+        return None
+    contents = dicts(value["contents"])
+    calls = [
+        ToolCall(string(item.get("call_id")), string(item.get("name")), item.get("arguments"))
+        for item in contents
+        if item.get("type") == "function_call"
+    ]
+    results = [
+        ToolResult(string(item.get("call_id")), item.get("result"), None, bool(item.get("exception")))
+        for item in contents
+        if item.get("type") == "function_result"
+    ]
+    blocks = [item for item in contents if item.get("type") == "text"] + [result.result for result in results]
+    # `message_id` is left out: the framework numbers some per conversation, and gives none to most.
+    return [Message(value["role"], blocks, None, string(value.get("author_name")), calls, results)]

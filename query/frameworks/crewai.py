@@ -1,0 +1,60 @@
+"""CrewAI's record of model calls and tool calls, which each checkpoint carries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eventlog.query.shapes import Message, Reading, Recorded, ToolCall, ToolResult, dicts, string, tokens
+
+KEYS = ("emission_sequence",)
+
+# Tasks and agents repeat the conversation that the events hold.
+_CHECKPOINT = Reading(unsearched=lambda channel: channel != "events", sources=[], abridge=True)
+
+
+def decode(tag: str, value: Any) -> Any:
+    return {"$ref": "/".join(value)} if tag == "crewai.reference" else NotImplemented
+
+
+def reading(event: Recorded) -> Reading | None:
+    return _CHECKPOINT if event.type == "crewai.checkpoint" else None
+
+
+def messages(value: dict[str, Any]) -> list[Message] | None:
+    event_id, kind = string(value.get("event_id")), value.get("type")
+    if event_id is None:
+        return None
+    if kind == "llm_call_completed":
+        return [*_new_prompts(value, event_id), _reply(value, event_id)]
+    if kind not in ("tool_usage_finished", "tool_usage_error"):
+        return []
+    name, failed = string(value.get("tool_name")), kind == "tool_usage_error"
+    result = value.get("error" if failed else "output")
+    call = ToolCall(event_id, name, value.get("tool_args"))
+    return [Message("tool", result, event_id, name, [call], [ToolResult(event_id, result, name, failed)])]
+
+
+def _new_prompts(event: dict[str, Any], event_id: str) -> list[Message]:
+    """A call lists the whole conversation. What came up to the last reply, and tool results, have their own events."""
+    sent = event.get("messages")
+    prompts = [{"role": "user", "content": sent}] if isinstance(sent, str) else dicts(sent)
+    start = max((index + 1 for index, prompt in enumerate(prompts) if prompt.get("role") == "assistant"), default=0)
+    return [
+        Message(string(prompt.get("role")), prompt.get("content"), f"{event_id}/{index}")
+        for index, prompt in enumerate(prompts[start:], start)
+        if prompt.get("role") != "tool"
+    ]
+
+
+def _reply(event: dict[str, Any], event_id: str) -> Message:
+    usage = event.get("usage")
+    reply = Message("assistant", event.get("response"), event_id, string(event.get("agent_role")))
+    reply.model = string(event.get("model"))
+    reply.input_tokens = _first(usage, "prompt_tokens", "prompt_token_count", "input_tokens", "inputTokens")
+    reply.output_tokens = _first(usage, "completion_tokens", "candidates_token_count", "output_tokens", "outputTokens")
+    return reply
+
+
+def _first(usage: Any, *names: str) -> int | None:
+    """Each provider's counts keep that provider's names."""
+    return next((count for name in names if (count := tokens(usage, name)) is not None), None)

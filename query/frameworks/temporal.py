@@ -1,0 +1,12 @@
+"""Temporal's payloads. Their messages have whatever shape the application gave them."""
+
+from __future__ import annotations
+
+from eventlog.query.shapes import Reading, Recorded
+
+# Inputs and results take turns, so a conversation is often new to the payload before it.
+_PAYLOAD = Reading(sources=[], abridge=True)
+
+
+def reading(event: Recorded) -> Reading | None:
+    return _PAYLOAD if event.type == "temporal.payload" else None
