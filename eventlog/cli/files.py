@@ -106,18 +106,18 @@ def export(
         if target == "-":
             sys.stdout.buffer.writelines(lines_of(log._tenant, ids))
             return
+        done: list[str] = []
         with output.progress("Exporting") as report:
-            _write_file(Path(target), lines_of(log._tenant, _counted(ids, report)))
+
+            def on_thread(thread_id: str) -> None:
+                done.append(thread_id)
+                report(len(done), len(ids))
+
+            _write_file(Path(target), lines_of(log._tenant, ids, on_thread))
     if as_json:
-        output.print_json({"file": target, "threads": ids})
+        output.print_json({"file": target, "threads": done})
     else:
-        output.line(f"Exported {output.count(len(ids), 'thread')} to {target}.")
-
-
-def _counted(ids: list[str], report: output.Progress) -> Iterator[str]:
-    for done, thread_id in enumerate(ids):
-        report(done, len(ids))
-        yield thread_id
+        output.line(f"Exported {output.count(len(done), 'thread')} to {target}.")
 
 
 def _write_file(path: Path, lines: Iterable[bytes]) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import partial
+from itertools import chain, islice
 from typing import Annotated, Any
 
 import typer
@@ -28,11 +29,11 @@ from eventlog.cli.options import (
 )
 from eventlog.errors import InvalidInputError
 from eventlog.front import EventLog
+from eventlog.interchange.parallel import each
 from eventlog.log.events import Change, Event, to_datetime, to_time_us
 from eventlog.log.names import to_key
 from eventlog.log.view import Past
 
-_THREADS_AT_ONCE = 32
 _SUMMARY_CHARS = 200
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
 _LOG_COLUMNS = ("seq", "time", "type", "actor", "summary")
@@ -66,9 +67,7 @@ def _summaries(log: EventLog, ids: list[str]) -> Iterator[dict[str, Any]]:
         with log._tenant.open(to_key(thread_id)).reading() as view:
             return {"thread_id": thread_id, "events": view.seq, "updated": to_datetime(view.head.time_us)}
 
-    with ThreadPoolExecutor(_THREADS_AT_ONCE if log._tenant.objects.store.remote else 1) as pool:
-        for start in range(0, len(ids), _THREADS_AT_ONCE):
-            yield from (row for row in pool.map(summary, ids[start : start + _THREADS_AT_ONCE]) if row["events"])
+    return (row for row in each(log._tenant, summary, ids) if row["events"])
 
 
 def log(
@@ -88,8 +87,6 @@ def log(
     as_json: Annotated[bool, typer.Option("--json", help="One array; with --follow, an object a line.")] = False,
 ) -> None:
     """Print a thread's events. All bounds are inclusive."""
-    from collections import deque
-
     with open_log(store, tenant) as opened:
         thread = existing_thread(opened, thread_id)
         select = partial(
@@ -114,8 +111,6 @@ def log(
 
 
 def _follow(so_far: Iterator[Event], later: Iterator[Event], as_json: bool) -> None:
-    from itertools import chain, islice
-
     first = list(islice(so_far, 100))
     table = None if as_json else output.Table(_LOG_COLUMNS, list(map(_row, first)))
     sys.stdout.flush()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from eventlog.errors import InvalidInputError
+from eventlog.interchange.parallel import each
 from eventlog.interchange.speller import Speller
 from eventlog.log import artifacts
 from eventlog.log.events import to_datetime
@@ -32,17 +32,24 @@ _UNSAFE = re.compile(
 Line = dict[str, Any]
 
 
-def export(tenant: Tenant, thread_ids: Iterable[str]) -> Iterator[bytes]:
-    """Each thread is as of one commit, whatever is written meanwhile."""
+def export(
+    tenant: Tenant, thread_ids: Iterable[str], on_thread: Callable[[str], None] | None = None
+) -> Iterator[bytes]:
+    """Each thread is as of one commit, whatever is written meanwhile. One that was just deleted is left out."""
     yield _encode({KIND: "export", "version": VERSION})
     count = 0
-    for thread_id in thread_ids:
+    handles = (Handle(tenant, thread_id) for thread_id in thread_ids)
+    for handle, view in each(tenant, lambda handle: (handle, held_view(handle)), handles):
+        if not view.seq:
+            continue
         lines = 0
-        for line in _thread(Handle(tenant, thread_id)):
+        for line in _thread(handle, view):
             lines += 1
             yield _encode(line)
         yield _encode({KIND: "thread_end", "lines": lines})
         count += 1
+        if on_thread:
+            on_thread(handle.thread_id)
     yield _encode({KIND: "export_end", "threads": count})
 
 
@@ -66,10 +73,7 @@ def _time(time_us: int) -> str:
     return to_datetime(time_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def _thread(handle: Handle) -> Iterator[Line]:
-    view = held_view(handle)
-    if not view.seq:
-        raise InvalidInputError(f"There is no thread {handle.thread_id!r}.")
+def _thread(handle: Handle, view: View) -> Iterator[Line]:
     speller, tips = Speller(view.values), dict[str, int]()
     yield {KIND: "thread", "thread_id": handle.thread_id}
     if view.floor_seq:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from itertools import chain
 from typing import Any, NamedTuple
 
+from eventlog.interchange.parallel import each
 from eventlog.interchange.series import Series
 from eventlog.log.names import TAIL, THREADS, from_key, to_key
 from eventlog.log.tenant import Tenant
@@ -120,11 +121,12 @@ class Catalog:
         with self._tenant.open(to_key(thread_id)).reading() as view:
             return next(iter(stored_traces(view).values()), None)
 
-    def match(self, sightings: Sequence[Sighting], each: Callable[..., Iterator[Any]]) -> dict[int, tuple[str, Trace]]:
+    def match(self, sightings: Sequence[Sighting]) -> dict[int, tuple[str, Trace]]:
         """By position, the conversations that some thread holds already. No thread stands for two of them."""
         openings = {sighting.opening for sighting in sightings}
         names = sorted(name for opening in openings for name in self._by_opening.get(opening, ()))
-        free = {name: trace for name, trace in zip(names, each(self._trace, names), strict=True) if trace}
+        traces = each(self._tenant, self._trace, names)
+        free = {name: trace for name, trace in zip(names, traces, strict=True) if trace}
         by_place: dict[Any, list[str]] = defaultdict(list)
         by_end: dict[tuple[str, bytes], list[str]] = defaultdict(list)
         for name, trace in free.items():

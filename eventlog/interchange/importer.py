@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import PurePath
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from eventlog.errors import InvalidInputError
 from eventlog.interchange.identity import Catalog, Sighting, sight, stem_of
 from eventlog.interchange.lines import Exported, exported_threads, is_export
 from eventlog.interchange.loose import Writer
+from eventlog.interchange.parallel import each
 from eventlog.interchange.restore import restore
 from eventlog.interchange.series import Series, read_series
 from eventlog.interchange.source import TOO_DEEP, Source
 from eventlog.log.names import check_name
 from eventlog.log.tenant import Tenant
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-_AT_ONCE_REMOTE = 16
-_AT_ONCE_LOCAL = 3
+from eventlog.runs.hints import restore_hint
 
 
 class Imported(NamedTuple):
@@ -60,11 +55,19 @@ class Importer:
             exported.spool.close()
             count += 1
 
-        def write(exported: Exported) -> Imported:
+        def write(exported: Exported) -> tuple[Imported, bool]:
             with exported.spool:
-                return Imported(exported.thread_id, *restore(self._tenant, source, exported))
+                return Imported(exported.thread_id, *restore(self._tenant, source, exported)), bool(exported.records)
 
-        return Plan(count, [], self._each(write, exported_threads(source)))
+        def results() -> Iterator[Imported]:
+            with_records = []
+            for imported, has_records in each(self._tenant, write, exported_threads(source)):
+                with_records += [imported.thread_id] * has_records
+                yield imported
+            # Last, so that no worker takes up a run before its parent and children are here.
+            deque(each(self._tenant, lambda thread_id: restore_hint(self._tenant.journal(thread_id)), with_records), 0)
+
+        return Plan(count, [], results())
 
     def _plan_series(self, source: Source) -> Plan:
         stem = stem_of(PurePath(source.name).name)
@@ -80,7 +83,7 @@ class Importer:
                 unnamed.append(sightings[position])
         if not sightings:
             raise source.error(empty_lines[0], "found no messages and no events")
-        matched = self._catalog.match(unnamed, self._each) if unnamed else {}
+        matched = self._catalog.match(unnamed) if unnamed else {}
         taken = {name for name, _ in matched.values()}
 
         def write(job: tuple[int, Series]) -> Imported:
@@ -97,19 +100,7 @@ class Importer:
             return imported
 
         jobs = (job for job in enumerate(read_series(source), 1) if job[1].items)
-        return Plan(len(sightings), empty_lines, self._each(write, jobs))
-
-    def _each(self, call: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Like `map`, a few at a time. The runtime's own pool will not do: these calls use it themselves."""
-        at_once = _AT_ONCE_REMOTE if self._tenant.objects.store.remote else _AT_ONCE_LOCAL
-        running: deque[Future[R]] = deque()
-        with ThreadPoolExecutor(at_once, "eventlog-import") as pool:
-            for item in items:
-                running.append(pool.submit(call, item))
-                if len(running) > at_once:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+        return Plan(len(sightings), empty_lines, each(self._tenant, write, jobs))
 
 
 def _sight(source: Source, series: Series, stem: str, position: int) -> Sighting:
