@@ -16,7 +16,7 @@ from eventlog.runs import control, effects, failures, lifecycle, records, upgrad
 from eventlog.runs.failures import Halt, StepFailedError
 from eventlog.runs.identity import Namer
 from eventlog.runs.records import EFFECT, INPUT, REQUEST, RESULT, RUN, State
-from eventlog.runs.run import Run
+from eventlog.runs.run import Run, current_run
 from eventlog.runs.scripts import run_script
 from eventlog.runs.session import Blocked, Hooks, Session
 from eventlog.values.freeze import Encoded
@@ -78,6 +78,7 @@ class Driver:
         def begin() -> Any:
             self._namer = Namer()
             run = Run(session, self._namer)
+            current_run.set(run)
             return function(run) if self._input is None and _takes_no_input(function) else function(run, self._input)
 
         async def abegin() -> Any:
@@ -88,6 +89,8 @@ class Driver:
             return self._finish(result) if inspect.isawaitable(result) else result, None
         except (Exception, Halt, BaseExceptionGroup, asyncio.CancelledError) as error:
             return None, failures.root_failure(error)
+        finally:
+            current_run.set(None)
 
     def _failed(self, error: BaseException) -> dict[str, Any]:
         at = (error._kind, error.name) if isinstance(error, StepFailedError) else None

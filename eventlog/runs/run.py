@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -25,6 +26,9 @@ Function = Callable[..., Any]
 Pending = Coroutine[Any, Any, T]
 
 _BACKOFF_S = 0.5
+
+current_run: ContextVar[Run | None] = ContextVar("eventlog_run", default=None)
+"""The run whose workflow is running, for adapters that a framework calls without it."""
 
 
 class Run:
