@@ -5,7 +5,7 @@ import textwrap
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from eventlog.log import collect, layout
+from eventlog.log import collect, layout, leases
 from eventlog.log.cursor import Cursor
 from eventlog.log.history import History
 from eventlog.log.objects import Objects
@@ -84,6 +84,7 @@ MUTATIONS = {
         "return self._visit(",
         "return self.list_unlocked(prefix, after=after, limit=limit, details=details) or (",
     ),
+    "ignore the lease's epoch": Mutation(leases.still_held, " and lease.epoch == hold.epoch", "", "runs"),
     "skip the read-back after a 412": Mutation(
         Cursor.send, "self._read_back(block)", "self._read_back(block) and created", "threads"
     ),

@@ -1,9 +1,10 @@
 """Which story a seed tells."""
 
-from tests.simulation import threads
+import eventlog.runs.service  # noqa: F401 - only loaded modules get the simulated clock
+from tests.simulation import runs, threads
 from tests.simulation.world import World
 
-SCENARIOS = {"threads": threads.scenario, "zombies": threads.zombies}
+SCENARIOS = {"threads": threads.scenario, "zombies": threads.zombies, "runs": runs.scenario}
 
 
 def simulate(seed, scenario=None):

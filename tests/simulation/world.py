@@ -1,14 +1,18 @@
 """One seed's store, processes and checks."""
 
 import itertools
+import logging
+import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from eventlog import CorruptionError, EventLog, OutcomeUnknownError, StoreError
+from eventlog import ConflictError, CorruptionError, EventLog, OutcomeUnknownError, StoreError
 from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.stores import Server
 from tests.simulation.truth import Truth
+
+_EXPECTED = (StoreError, OutcomeUnknownError, ConflictError)
 
 # Small enough that a short run makes packs of packs, snapshots and several covers.
 _SIZES = {
@@ -18,7 +22,6 @@ _SIZES = {
     "eventlog.log.seal._COVER_BYTES": 2500,
     "eventlog.log.cursor._REPLAY_RATHER_THAN_RESTORE": 3,
     "eventlog.log.layout._FIRST_PAGE_IN_FOLDER": 3,
-    "eventlog.log.upkeep.logger": mock.Mock(),
 }
 
 
@@ -37,10 +40,21 @@ class World:
         with ExitStack() as stack:
             for name, value in _SIZES.items():
                 stack.enter_context(mock.patch(name, value))
+            stack.enter_context(mock.patch.object(logging.getLogger("eventlog"), "handle", self._logged))
             stack.enter_context(self.scheduler.installed())
             self.scheduler.run(lambda: scenario(self))
         self.check()
         return self.counts + self.server.faults + Counter(zombies=self.truth.zombies)
+
+    def _logged(self, record):
+        """Background work only logs its errors. Any that the store did not cause is a fault."""
+        for error in record.args:
+            if isinstance(error, Exception) and not isinstance(error, (*_EXPECTED, *self._damage)):
+                self.truth.problems.append(f"{record.getMessage()} {''.join(traceback.format_exception(error))}")
+
+    @property
+    def _damage(self):
+        return (CorruptionError,) if "torn cover" in self.server.rates or self.server.faults["torn cover"] else ()
 
     def check(self):
         assert not self.truth.problems, self.truth.problems[0]
@@ -88,8 +102,7 @@ class World:
     @contextmanager
     def tolerating(self, *errors):
         """A store that fails is no fault of ours. Nor is damage, where the store has done some."""
-        damage = (CorruptionError,) if "torn cover" in self.server.rates or self.server.faults["torn cover"] else ()
         try:
             yield
-        except (StoreError, OutcomeUnknownError, *errors, *damage) as error:
+        except (StoreError, OutcomeUnknownError, *errors, *self._damage) as error:
             self.counts[type(error).__name__] += 1
