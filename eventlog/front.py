@@ -87,7 +87,7 @@ class EventLog:
         """Runs in a fixed order. For the next page, pass the last one's id as `after`."""
         from eventlog.runs import info
 
-        return info.find(self._tenant, status, workflow, after, limit)
+        return info.page(self._tenant, status, workflow, after, limit)
 
     async def aruns(
         self,

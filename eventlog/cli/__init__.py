@@ -19,6 +19,17 @@ COMMANDS: dict[str, str] = {
     "fork": "write:fork",
     "delete": "write:delete",
     # Runs
+    "demo": "demo:demo",
+    "worker": "worker:worker",
+    "runs": "runs:runs",
+    "approve": "runs:approve",
+    "reject": "runs:reject",
+    "signal": "runs:signal",
+    "pause": "runs:pause",
+    "resume": "runs:resume",
+    "cancel": "runs:cancel",
+    "retry": "runs:retry",
+    "resolve": "runs:resolve",
     # Upkeep
     "key": "key:key",
 }

@@ -117,7 +117,7 @@ def resume(transaction: Transaction, state: State, *, run_id: str, actor: str | 
         transaction.remove(RUN, REQUEST)
         records.note(transaction, "run.pause_withdrawn", {"reason": reason}, actor)
     elif state.status == "paused":
-        lifecycle.requeue(transaction, run_id, state, actor, reason=reason)
+        lifecycle.move(transaction, run_id, state, "queued", None, actor, reason=reason)
     elif state.status == "needs_attention":
         retry(transaction, state, run_id=run_id, actor=actor, reason=reason)
     else:
@@ -156,7 +156,7 @@ def retry(transaction: Transaction, state: State, *, run_id: str, actor: str | N
     if state.stop_reason == "expired":
         state.stale_us, state.active_us = None, transaction.now_us
     state.failed_at, state.crashes = None, 0
-    lifecycle.requeue(transaction, run_id, state, actor, reason=reason)
+    lifecycle.move(transaction, run_id, state, "queued", None, actor, reason=reason)
 
 
 def resolve(
@@ -182,4 +182,4 @@ def resolve(
     else:
         raise ConflictError(f"The effect {effect.id!r} of run {run_id!r} is {effect.state}: nothing is to be resolved.")
     if state.status == "needs_attention":
-        lifecycle.requeue(transaction, run_id, state, actor)
+        lifecycle.move(transaction, run_id, state, "queued", None, actor)

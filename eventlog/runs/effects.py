@@ -48,15 +48,14 @@ def effect(session: Session, namer: Namer, slot: Slot, given: Effect) -> Script[
     compensate = given.hooks.compensate and name_of(given.hooks.compensate)
     if compensate and slot.unordered and compensate not in session.workflow._compensations:
         raise InvalidInputError(
-            f"A replay may never come by the effect {slot.id!r} again. List {compensate} in the workflow's compensations."
+            f"A replay may not come by the effect {slot.id!r}. List {compensate} in the workflow's compensations."
         )
     session.hooks[slot.id] = given.hooks
     operation, asked = session.load(EFFECT, slot.id), digest(given.plain_params)
     if operation is None:
         session.admit()
         require_same_kind(session, namer, slot, EFFECT, STEP)
-        if not slot.unordered:
-            require_effects_replayed(session, namer)
+        require_effects_replayed(session, namer)
         key = idempotency_key(session, slot.id)
         operation = Operation(EFFECT, slot.id, slot.name, key=key, compensate=compensate, unordered=slot.unordered)
     elif operation.attempts and operation.digest != asked:
@@ -89,11 +88,15 @@ def effect(session: Session, namer: Namer, slot: Slot, given: Effect) -> Script[
 def require_effects_replayed(session: Session, namer: Namer) -> None:
     """A replay that takes another path than the run did could make an effect again under a new id."""
     began = session.runtime.stamp()
-    while missed := [id for id in session.to_replay if not namer.claimed(EFFECT, id)]:
+    expected = session.to_replay
+    if prefix := namer.prefix:
+        expected = [id for id in session.ids(EFFECT) if id.startswith(prefix) and "/" not in id[len(prefix) :]]
+    while missed := [id for id in expected if not namer.claimed(EFFECT, id)]:
         if not (namer.in_parallel or "@" in missed[0]) or session.runtime.age_s(began) > _BRANCHES_REPLAY_S:
             changed(session, f"The run made the effect {missed[0]!r}, but its replay did not come by it")
         session.runtime.sleep(0.01)
-    session.to_replay = []
+    if not prefix:
+        session.to_replay = []
 
 
 def _authorize(session: Session, operation: Operation, decision: waits.Decision) -> Operation:
@@ -131,7 +134,7 @@ def _attempt(
             transaction.on_commit(partial(session.remember, APPROVAL, granted.id, used))
 
     intent = replace(operation, state="started", attempts=operation.attempts + 1, due_us=None, checks=0)
-    data = {"attempt": intent.attempts, "params": intent.params, "idempotency_key": intent.key}
+    data = {"attempt": intent.attempts, "params": intent.params}
     started = session.save(intent, "started", data | ({"approval": granted.id} if granted else {}), fence)
     params = given.params if same(started.params, given.plain_params) else session.plain(started.params)
     session.make_sure()
@@ -225,7 +228,7 @@ def _undo(session: Session, operation: Operation) -> Script[Operation]:
         return session.save(replace(operation, state="undo_failed"), "undo_failed", data)
     session.wait_until(RETRY, operation)
     key = idempotency_key(session, f"{operation.key}/undo")
-    operation = session.save(replace(operation, due_us=None), "undoing", {"idempotency_key": key})
+    operation = session.save(replace(operation, due_us=None), "undoing", {"undo_key": key})
     session.make_sure()
     try:
         yield call(f"{operation.id}/undo", compensate, session.plain(operation.value), idempotency_key=key)

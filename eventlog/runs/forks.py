@@ -34,6 +34,10 @@ def fork(
         input = records.read_value(view, records.INPUT) if input is UNCHANGED else input
     if state is None:
         raise InvalidInputError(f"There is no run {source.thread_id!r}.")
+    if not state.forkable:
+        raise InvalidInputError(
+            f"Run {source.thread_id!r} resumes from its framework's checkpoints, which a fork does not copy."
+        )
     seq = _fork_point(source.thread_id, operations, at, past.seq)
     kept = _inherited(source.thread_id, operations, seq)
     if strangers := set(results) - {found.id for found in operations if found.kind == STEP}:

@@ -25,7 +25,6 @@ _IMMUTABLE = {type(None), bool, int, float, str, bytes, *WRITERS}
 class Slot(NamedTuple):
     id: str
     name: str
-    in_branch: bool
     unordered: bool
 
 
@@ -33,11 +32,13 @@ class Namer:
     """Gives ids: `fetch`, `fetch#2` and so on, in the order of the calls.
 
     Other threads and tasks than the workflow's own get there in any order, so their ids also hold a digest of the
-    call: `fetch@1f0c…`. Under a `prefix` (inside a step, or a framework's task) the order alone counts.
+    call: `fetch@1f0c…`. Under a `prefix` (inside a step, or a framework's task) the order alone counts,
+    unless calls there may come in `any_order`.
     """
 
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", *, any_order: bool = False) -> None:
         self.prefix = prefix
+        self._any_order = any_order
         self.in_parallel = False
         self._main = None if prefix else current_flow()
         self._lock = threading.Lock()
@@ -49,7 +50,7 @@ class Namer:
         """`describe` gives the call's digest, and whether that covers all that the call depends on."""
         name = check_name(name, f"The name of a {kind}")
         stem, flow = self.prefix + name, current_flow()
-        in_branch = self._main is not None and flow is not self._main
+        in_branch = self._any_order or (self._main is not None and flow is not self._main)
         exact = True
         if in_branch and describe is not None:
             mark, exact = describe()
@@ -70,7 +71,7 @@ class Namer:
                 self._counts[kind, stem] += 1
                 id = f"{stem}#{self._counts[kind, stem] + 1}"
             self._taken.add((kind, id))
-        return Slot(id, name, in_branch, bool(self.prefix))
+        return Slot(id, name, bool(self.prefix))
 
     def claimed(self, kind: str, id: str) -> bool:
         return (kind, id) in self._taken

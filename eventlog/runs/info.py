@@ -129,16 +129,21 @@ def _stuck(state: State, status: str, why: str | None, now_us: int) -> str | Non
     return status if status in ("waiting", "paused", "failed", "needs_attention") else None
 
 
-def find(
+def page(
     tenant: Tenant, status: str | Collection[str] | None, workflow: str | None, after: str | None, limit: int | None
 ) -> list[RunInfo]:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise InvalidInputError(f"limit must be a whole number, 0 or more, not {limit!r:.40}.")
+    return list(islice(find(tenant, status, workflow, after), limit))
+
+
+def find(
+    tenant: Tenant, status: str | Collection[str] | None, workflow: str | None, after: str | None = None
+) -> Iterator[RunInfo]:
     wanted = set(STATUSES if status is None else [status] if isinstance(status, str) else status)
     if unknown := wanted - set(STATUSES):
         raise InvalidInputError(f"There is no status {unknown.pop()!r:.40}. There are: {', '.join(STATUSES)}.")
-    if limit is not None and (type(limit) is not int or limit < 0):
-        raise InvalidInputError(f"limit must be a whole number, 0 or more, not {limit!r:.40}.")
-    found = (run for run in scan(tenant, after) if run.status in wanted and workflow in (None, run.workflow))
-    return list(islice(found, limit))
+    return (run for run in scan(tenant, after) if run.status in wanted and workflow in (None, run.workflow))
 
 
 def scan(tenant: Tenant, after: str | None = None) -> Iterator[RunInfo]:

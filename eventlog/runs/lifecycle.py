@@ -37,6 +37,7 @@ def start(handle: Handle, workflow: Workflow, input: Any, parent: tuple[str, int
         found = records.read_state(transaction)
         if found is None:
             state = State(workflow.name, workflow.version, workflow.tools, input_digest=input_digest, parent=parent)
+            state.forkable = workflow._replays
             begin(transaction, handle.thread_id, state, input, None)
         elif (found.workflow, found.input_digest, found.parent) != (workflow.name, input_digest, parent):
             raise ConflictError(
@@ -73,13 +74,14 @@ def move(
     transaction: Transaction, run_id: str, state: State, status: str, why: str | None, actor: str | None, **data: Any
 ) -> None:
     """Enter any status but running. That ends the lease, so the caller holds it or has seen that nobody does."""
+    if state.status == "running":
+        leases.release(transaction)
     state.status, state.stop_reason, state.worker = status, why, None
     if status not in ("waiting", "retrying"):
         state.waits, state.due_us = [], None
     if status in FINISHED:
         state.ending = None
         transaction.remove(RUN, records.REQUEST)
-    leases.release(transaction)
     announce(transaction, state, status, actor, **data)
     at_once = status == "queued" or (status in FINISHED and state.parent is not None)
     hints.replace(transaction, run_id, state, transaction.now_us if at_once else state.due_us, status == "waiting")
@@ -119,15 +121,7 @@ def oldest_signal(view: View, name: str) -> str | None:
 def wake(transaction: Transaction, run_id: str, state: State, kind: str, name: str, actor: str | None) -> None:
     """Queue the run if it waits for this. A running one looks for itself before it lets go."""
     if any(wait[:2] == (kind, name) for wait in state.waits):
-        requeue(transaction, run_id, state, actor)
-
-
-def requeue(transaction: Transaction, run_id: str, state: State, actor: str | None, **data: Any) -> None:
-    """Queue a run that no worker holds. If someone has leased its thread meanwhile, they keep it."""
-    held = transaction.record(leases.SPACE, "")
-    move(transaction, run_id, state, "queued", None, actor, **data)
-    if held is not None:
-        transaction.put(leases.SPACE, "", held)
+        move(transaction, run_id, state, "queued", None, actor)
 
 
 def has_loose_ends(view: View) -> bool:

@@ -68,6 +68,7 @@ class State:
     failed_at: tuple[str, str] | None = None  # The kind and id of the operation that failed it.
     input_digest: str | None = None
     parent: tuple[str, int] | None = None  # A run id and its generation.
+    forkable: bool = True
     forked_from: tuple[str, int] | None = None  # A run id and a seq.
 
 
@@ -167,7 +168,12 @@ def write_operation(
     transaction: Transaction, operation: Operation, happened: str, data: Mapping[str, Any], actor: str | None
 ) -> Piece:
     """Store it, with the event `<kind>.<happened>`. `operation` is left as it is, because a build may run again."""
-    seq = note(transaction, f"{operation.kind}.{happened}", {"id": operation.id, "name": operation.name, **data}, actor)
+    shown: dict[str, Any] = {"id": operation.id, "name": operation.name}
+    if operation.kind == EFFECT:
+        shown |= {"idempotency_key": operation.key, "state": operation.state}
+    elif operation.kind == APPROVAL and operation.first_seq:
+        shown["request_seq"] = operation.first_seq
+    seq = note(transaction, f"{operation.kind}.{happened}", {**shown, **data}, actor)
     stored = Operation(**vars(operation))
     stored.revision, stored.first_seq, stored.last_seq = operation.revision + 1, operation.first_seq or seq, seq
     return put_operation(transaction, stored)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from eventlog.errors import InvalidInputError
 from eventlog.log.runtime import off_loop
@@ -80,7 +80,7 @@ def run_script(session: Session, script: Script[T], finish: Callable[[Awaitable[
 
 def _halted_inside(session: Session, pending: Call) -> bool:
     """A step that swallowed the halt of a call inside it has no true result."""
-    return any(prefix.startswith(f"{pending.id}/") for prefix in session.halted_under)
+    return any(prefix.startswith(f"{pending.id}/") for prefix in list(session.halted_under))
 
 
 def perform(session: Session, namer: Namer, script: Script[T]) -> T:
@@ -96,7 +96,7 @@ def perform(session: Session, namer: Namer, script: Script[T]) -> T:
         while quiet < _QUIET_ROUNDS and not session.halted:
             session.runtime.sleep(_QUIET_S)
             quiet = 0 if session.active else quiet + 1
-    _halt(session, namer)
+    raise session.halt(namer.prefix)
 
 
 async def aperform(session: Session, namer: Namer, script: Script[T], *, to_the_end: bool = False) -> T:
@@ -126,7 +126,7 @@ async def aperform(session: Session, namer: Namer, script: Script[T], *, to_the_
             with suppress(ValueError):
                 session.waits.remove(blocked.wait)
         raise
-    _halt(session, namer)
+    raise session.halt(namer.prefix)
 
 
 def _forget(session: Session, task: asyncio.Future[Any]) -> None:
@@ -165,8 +165,3 @@ def _register(session: Session, blocked: Blocked) -> None:
 
 def _others_may_go_on(session: Session, namer: Namer) -> bool:
     return inside.get() is None and (namer.in_parallel or session.active > 0)
-
-
-def _halt(session: Session, namer: Namer) -> NoReturn:
-    session.halted_under.add(namer.prefix)
-    session.halt()

@@ -80,7 +80,7 @@ class Session:
         self._closed = False
         self._lock = threading.Lock()
         self._pieces: dict[str, dict[str, Piece]] = {}
-        self._crashed = state.crashes > 0
+        self.crashed = state.crashes > 0
         self._hold.watch = self._watch
 
     def load_all(self, view: View) -> None:
@@ -152,10 +152,10 @@ class Session:
 
     def note_progress(self, transaction: Transaction) -> None:
         """A run that gets somewhere between crashes is not what kills its workers."""
-        if self._crashed and (state := records.read_state(transaction)):
+        if self.crashed and (state := records.read_state(transaction)):
             state.crashes = 0
             records.write_state(transaction, state)
-            transaction.on_commit(lambda: setattr(self, "_crashed", False))
+            transaction.on_commit(lambda: setattr(self, "crashed", False))
 
     def commit(self, build: Callable[[Transaction], T]) -> T:
         """Sit out an outage, because what is in hand (a payment's receipt) may exist nowhere else.
@@ -228,9 +228,10 @@ class Session:
         with self._lock:
             self.active += change
 
-    def halt(self) -> NoReturn:
+    def halt(self, prefix: str = "") -> Halt:
         self.halted = True
-        raise Halt(f"Run {self.run_id!r} stops here for now, and goes on in a later replay.")
+        self.halted_under.add(prefix)
+        return Halt(f"Run {self.run_id!r} stops here for now, and goes on in a later replay.")
 
     def close(self) -> None:
         """Begin nothing more, and let the calls that are under way record their outcomes."""

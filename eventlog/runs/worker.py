@@ -97,7 +97,7 @@ class Worker:
                     due.append(hint)
                 else:
                     next_due_s, expects_work = min(next_due_s, later.time_s), expects_work or later.awaited
-            if not page.more or (listed and listed[-1].due_s > (horizon_s if after else now_s + _CLOCK_SLACK_S)):
+            if not page.more or (listed and listed[-1].due_s > horizon_s):
                 with self._lock:
                     self._deferred = {name: later for name, later in self._deferred.items() if name in seen}
                 break
@@ -123,7 +123,7 @@ class Worker:
                 with handle.heartbeats():
                     Driver(session, self.loop.finish).drive()
                 spent += found.spent_hints
-            self._tidy(Handle(self._tenant, thread_id), hint, spent)
+            self._tidy(Handle(self._tenant, thread_id), hint, spent, found is not None)
             return found is not None
         except ConflictError as error:  # It was deleted, or is too busy.
             logger.info("Passed over run %r: %s", thread_id, error)
@@ -198,10 +198,14 @@ class Worker:
         exact = [workflow for workflow in versions if workflow._matches(state.version, state.tools)]
         return next(iter(exact or [workflow for workflow in versions if state.version in workflow._migrations]), None)
 
-    def _tidy(self, handle: Handle, hint: Hint, spent: list[str]) -> None:
+    def _tidy(self, handle: Handle, hint: Hint, spent: list[str], drove: bool) -> None:
         """Delete the hints that the run no longer names. Their numbers are taken, so it never will again."""
         with handle.reading() as view:
             state = records.read_state(view)
+        if drove and state is not None:
+            logger.info(
+                "Run %r is %s%s.", handle.thread_id, state.status, f" ({why})" if (why := state.stop_reason) else ""
+            )
         if state is not None and state.status in FINISHED and state.hint is not None:
             lifecycle.tell_parent(handle)
             spent, state.hint = [*spent, state.hint], None

@@ -5,6 +5,8 @@ from eventlog.integrations._shared import needs_extra
 with needs_extra("langgraph"):
     import langgraph.types  # noqa: F401
 
+from eventlog.integrations.langgraph.migration import Migration, amigrate, migrate
 from eventlog.integrations.langgraph.saver import EventLogSaver
+from eventlog.integrations.langgraph.workflow import as_workflow, current_run
 
-__all__ = ["EventLogSaver"]
+__all__ = ["EventLogSaver", "Migration", "amigrate", "migrate"]

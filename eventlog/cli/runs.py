@@ -1,0 +1,214 @@
+"""`runs`, and the commands that act on one run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+from eventlog.cli.write import _json
+from eventlog.errors import InvalidInputError
+from eventlog.query.plain import plain
+
+if TYPE_CHECKING:
+    from eventlog.runs import RunHandle, RunInfo
+
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
+ApprovalArgument = Annotated[
+    str | None, typer.Argument(metavar="[NAME]", help="The approval's name or id. Default: the only open one.")
+]
+ActorOption = Annotated[
+    str | None, typer.Option("--actor", metavar="NAME", help="Who does this. Default: your login name.")
+]
+ReasonOption = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="Why, for the record.")]
+ExpectOption = Annotated[
+    int | None, typer.Option("--expect", metavar="SEQ", help="Fail unless this is still the run's last seq.")
+]
+
+
+def runs(
+    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Show this run in full.")] = None,
+    status: Annotated[list[str] | None, typer.Option(metavar="STATUS", help="Only these. May be repeated.")] = None,
+    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only this workflow's.")] = None,
+    stuck: Annotated[bool, typer.Option("--stuck", help="Only runs that are going nowhere, and why.")] = False,
+    limit: Annotated[int | None, typer.Option(metavar="COUNT", min=0, help="At most this many.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """List runs with their status and what they wait for."""
+    from eventlog.runs import info
+
+    with open_log(store, tenant) as log:
+        if run_id is not None:
+            return _show(log.run(run_id).info(), as_json)
+        found = islice((run for run in info.find(log._tenant, status, workflow) if run.stuck or not stuck), limit)
+        if as_json:
+            return output.print_json_array(plain(asdict(run)) for run in found)
+        columns = ["run", "workflow", "version", "status", "stuck" if stuck else "reason", "updated", "detail"]
+        rows = (
+            [
+                *(run.id, run.workflow, run.version, run.status, run.stuck if stuck else run.stop_reason),
+                *(output.format_time(run.updated), _detail(run)),
+            ]
+            for run in found
+        )
+        if not output.print_table(columns, rows):
+            output.note("No run is stuck." if stuck else "There are no such runs.")
+    return None
+
+
+def _detail(run: RunInfo) -> str:
+    if run.stuck == "stranded":
+        return f"no worker has taken {run.workflow} version {run.version}"
+    if run.status == "recoverable":
+        return f"the lease of {run.worker} lapsed"
+    parts = [f"resolve {effect.id} (key {effect.idempotency_key})" for effect in run.unknown_effects]
+    parts += [f"approve {found.id} {output.to_json(plain(found.params))}" for found in run.approvals]
+    if not run.approvals and run.status == "waiting":
+        parts.append(f"for {run.stop_reason} {', '.join(run.waiting_for)}")
+    if run.due:
+        parts.append(f"until {output.format_time(run.due)}")
+    if run.error_class and run.status != "completed":
+        parts.append(f"{run.error_class}: {run.error}")
+    return "; ".join(filter(None, [run.requested and f"{run.requested} requested", *parts]))
+
+
+def _show(run: RunInfo, as_json: bool) -> None:
+    fields = plain(asdict(run))
+    if as_json:
+        return output.print_json(fields)
+    for name, value in fields.items():
+        if value not in (None, []):
+            output.line(f"{name + ':':17}{value if isinstance(value, str) else output.to_json(value)}")
+    return None
+
+
+def _actor(given: str | None) -> str:
+    import getpass
+
+    try:
+        return getpass.getuser() if given is None else given
+    except (OSError, KeyError):
+        raise InvalidInputError("Say who does this, with --actor.") from None
+
+
+def _act(store: str, tenant: str, run_id: str, as_json: bool, action: Callable[[RunHandle], Any]) -> None:
+    with open_log(store, tenant) as log:
+        handle = log.run(run_id)
+        action(handle)
+        run = handle.info()
+    if as_json:
+        output.print_json(plain(asdict(run)))
+    else:
+        output.line(f"Run {run_id} is {run.status}" + (f", and will {run.requested}." if run.requested else "."))
+
+
+def _only(name: str | None, handle: RunHandle, what: str) -> str:
+    if name is not None:
+        return name
+    run = handle.info()
+    ids = [found.id for found in run.approvals] if what == "open approval" else [e.id for e in run.unknown_effects]
+    if len(ids) != 1:
+        named = f" Name one: {', '.join(ids)}." if ids else ""
+        raise InvalidInputError(f"Run {run.id!r} is {run.status}, with {output.count(len(ids), what)}.{named}")
+    return ids[0]
+
+
+def approve(
+    run_id: RunArgument,
+    name: ApprovalArgument = None,
+    params: Annotated[str | None, typer.Option(metavar="JSON", help="Approve these parameters instead.")] = None,
+    actor: ActorOption = None,
+    reason: ReasonOption = None,
+    expect: ExpectOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve a run's request, as it stands or with other parameters."""
+    given: dict[str, Any] = {"actor": _actor(actor), "reason": reason, "expect": expect}
+    given |= {} if params is None else {"params": _json(params, "--params")}
+    _act(store, tenant, run_id, as_json, lambda run: run.approve(_only(name, run, "open approval"), **given))
+
+
+def reject(
+    run_id: RunArgument,
+    name: ApprovalArgument = None,
+    actor: ActorOption = None,
+    reason: ReasonOption = None,
+    expect: ExpectOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Reject a run's request."""
+    given: dict[str, Any] = {"actor": _actor(actor), "reason": reason, "expect": expect}
+    _act(store, tenant, run_id, as_json, lambda run: run.reject(_only(name, run, "open approval"), **given))
+
+
+def signal(
+    run_id: RunArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The signal's name.")],
+    data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="JSON, @FILE, or - for standard input.")] = None,
+    actor: ActorOption = None,
+    idempotency_key: Annotated[str | None, typer.Option(metavar="KEY", help="A repeat sends nothing.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Send a signal to a run. It is kept until the run asks for it."""
+    value, who = _json(data, "DATA"), _actor(actor)
+    _act(
+        store, tenant, run_id, as_json, lambda run: run.signal(name, value, actor=who, idempotency_key=idempotency_key)
+    )
+
+
+def resolve(
+    run_id: RunArgument,
+    name: Annotated[str | None, typer.Argument(metavar="[EFFECT]", help="Default: the only unknown one.")] = None,
+    happened: Annotated[
+        bool | None, typer.Option("--happened/--not-happened", help="If it did not happen, the run makes it.")
+    ] = None,
+    result: Annotated[str | None, typer.Option(metavar="JSON", help="What it returned. Implies --happened.")] = None,
+    actor: ActorOption = None,
+    reason: ReasonOption = None,
+    expect: ExpectOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether an effect of unknown outcome happened."""
+    if happened is None and result is None:
+        raise InvalidInputError("Say what became of the effect: --happened (with --result) or --not-happened.")
+    given: dict[str, Any] = {"happened": happened is not False, "result": _json(result, "--result")}
+    given |= {"actor": _actor(actor), "reason": reason, "expect": expect}
+    _act(store, tenant, run_id, as_json, lambda run: run.resolve(_only(name, run, "unknown effect"), **given))
+
+
+def _simple(method: str, summary: str) -> Callable[..., None]:
+    def command(
+        run_id: RunArgument,
+        actor: ActorOption = None,
+        reason: ReasonOption = None,
+        expect: ExpectOption = None,
+        store: StoreOption = DEFAULT_STORE,
+        tenant: TenantOption = DEFAULT_TENANT,
+        as_json: JsonOption = False,
+    ) -> None:
+        given = {"actor": _actor(actor), "reason": reason, "expect": expect}
+        _act(store, tenant, run_id, as_json, lambda run: getattr(run, method)(**given))
+
+    command.__doc__ = summary
+    return command
+
+
+pause = _simple("pause", "Pause a run once its current step has ended.")
+resume = _simple("resume", "Let a run go on that is paused or needs attention.")
+cancel = _simple("cancel", "Cancel a run. A worker undoes its effects.")
+retry = _simple("retry", "Try a failed run again from where it failed.")

@@ -1,0 +1,191 @@
+"""A compiled graph as a workflow: it runs under a lease, resumes by itself, and its interrupts are approvals."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.config import get_config
+from langgraph.runtime import get_runtime
+from langgraph.types import Command, StateSnapshot
+from pydantic_core import to_jsonable_python
+
+from eventlog.errors import InvalidInputError
+from eventlog.front import EventLog
+from eventlog.integrations.langgraph import records
+from eventlog.integrations.langgraph.saver import EventLogSaver
+from eventlog.log.handle import Handle
+from eventlog.log.runtime import off_loop
+from eventlog.runs import Decision, Run, Saved, Workflow
+from eventlog.runs.definition import Duration
+from eventlog.runs.identity import Namer
+from eventlog.runs.session import Blocked
+from eventlog.values.freeze import Freezer
+
+_KEY = "__pregel_eventlog_run"  # LangGraph keeps keys with this prefix out of metadata, traces and streams.
+_TASKS_KEPT = 10_000
+
+
+def as_workflow(
+    graph: Any,
+    *,
+    name: str,
+    version: str = "1",
+    config: RunnableConfig | None = None,
+    context: Any = None,
+    answer: Callable[[Decision], Any] | None = None,
+    expires: Duration | None = None,
+    tools: Mapping[str, Any] | None = None,
+    stale_after: Duration | None = None,
+    revalidate: Callable[[Saved], Any] | None = None,
+    compensations: Iterable[Callable[..., Any]] = (),
+) -> Workflow:
+    """The run's id is the graph's thread id, its input the graph's input, and its result the graph's output.
+
+    `interrupt(value)` opens an approval named after its node. It returns `answer(decision)`: by default the
+    approver's parameters if they were edited, or else whether it was approved.
+    """
+    if not hasattr(graph, "aget_state"):
+        raise InvalidInputError(f"as_workflow takes a compiled graph, not {graph!r:.60}. Call compile() first.")
+
+    async def drive(run: Run, input: Any) -> Any:
+        return await _GraphRun(graph, run, config or {}, context, answer or _default_answer, expires).finish(input)
+
+    declared = Workflow(
+        drive,
+        name=name,
+        version=version,
+        tools=tools,
+        stale_after=stale_after,
+        revalidate=revalidate,
+        compensations=compensations,
+    )
+    declared._replays = False
+    return declared
+
+
+def current_run() -> Run:
+    """In a node or a tool of a graph that runs as a workflow: its `Run`, for steps, effects and approvals."""
+    settings: Mapping[str, Any] = {}
+    with suppress(RuntimeError):
+        settings = get_config()["configurable"]
+    if not isinstance(graph_run := settings.get(_KEY), _GraphRun):
+        raise InvalidInputError("current_run works in a node of a graph that a worker runs through as_workflow.")
+    info = get_runtime().execution_info
+    return graph_run.for_task(
+        settings["checkpoint_ns"], info.node_attempt if info else 1, settings["__pregel_scratchpad"]
+    )
+
+
+def _default_answer(decision: Decision) -> Any:
+    return decision.params if decision.edited else decision.approved
+
+
+def _plain(value: Any) -> Any:
+    try:
+        Freezer().freeze(value)
+    except InvalidInputError:
+        return to_jsonable_python(value, fallback=str)
+    return value
+
+
+class _LeasedSaver(EventLogSaver):
+    """Writes as the lease's holder, and stops the graph at a checkpoint when the run must stop."""
+
+    def __init__(self, run: Run, like: object) -> None:
+        log = EventLog.__new__(EventLog)
+        log._tenant = run._session.handle.tenant
+        super().__init__(log, serde=like.serde if isinstance(like, EventLogSaver) else None)
+        self._session = run._session
+
+    def _handle(self, thread_id: str) -> Handle:
+        return self._session.handle if thread_id == self._session.run_id else super()._handle(thread_id)
+
+    def put(self, config: RunnableConfig, checkpoint: Any, metadata: Any, new_versions: Any) -> RunnableConfig:
+        saved, session = super().put(config, checkpoint, metadata, new_versions), self._session
+        try:
+            if session.crashed:
+                session.commit(session.note_progress)
+            session.admit()
+        except Blocked:
+            raise session.halt() from None
+        return saved
+
+
+class _GraphRun:
+    def __init__(
+        self,
+        graph: Any,
+        run: Run,
+        config: RunnableConfig,
+        context: Any,
+        answer: Callable[[Decision], Any],
+        expires: Duration | None,
+    ) -> None:
+        self._graph = graph.copy(update={"checkpointer": _LeasedSaver(run, graph.checkpointer)})
+        self._run = run
+        self._config = config
+        self._context = context
+        self._answer = answer
+        self._expires = expires
+        self._tasks: dict[tuple[str, int, int], tuple[Run, object]] = {}
+
+    def __deepcopy__(self, memo: Any) -> _GraphRun:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def for_task(self, ns: str, attempt: int, scratchpad: object) -> Run:
+        """A task's namespace is the same after a crash. Each execution of it counts its calls from the first again.
+
+        Its tools may run side by side, so their calls may come in any order.
+        """
+        if len(self._tasks) >= _TASKS_KEPT:
+            self._tasks.pop(next(iter(self._tasks)), None)
+        fresh = Run(self._run._session, Namer(f"{ns}/", any_order=True))
+        return self._tasks.setdefault((ns, attempt, id(scratchpad)), (fresh, scratchpad))[0]
+
+    def _new_config(self) -> dict[str, Any]:
+        settings = {**self._config.get("configurable", {}), "thread_id": self._run.id, _KEY: self}
+        return {**self._config, "configurable": settings}
+
+    async def _invoke(self, input: Any) -> Any:
+        return await self._graph.ainvoke(input, self._new_config(), context=self._context, durability="sync")
+
+    async def finish(self, input: Any) -> Any:
+        # The thread may hold an earlier conversation, so having a checkpoint does not prove that the input was taken.
+        before = await self._run.astep("start", lambda: self._position()[0])
+        latest, has_subgraphs = await off_loop(self._position)
+        stopped_here = latest == before
+        output = await self._invoke(input) if stopped_here else None
+        while True:
+            snapshot: StateSnapshot = await self._graph.aget_state(self._new_config())
+            answers = await self._answers(snapshot)
+            # After a crash, a subgraph may be further than its parent shows, and would take an old answer for the next.
+            if answers and has_subgraphs and not await self._first_delivery(answers) and not stopped_here:
+                answers = {}
+            if stopped_here and not (answers or snapshot.next):
+                return _plain(output)
+            output, stopped_here = await self._invoke(Command(resume=answers) if answers else None), True
+
+    def _position(self) -> tuple[str | None, bool]:
+        with self._run._session.handle.reading() as view:
+            return records.latest_id(view, ""), len(records.namespaces(view)) > 1
+
+    async def _answers(self, snapshot: StateSnapshot) -> dict[str, Any]:
+
+        asked = [(task.name, found) for task in snapshot.tasks if task.result is None for found in task.interrupts]
+        requests = [
+            self._run._at(found.id).aapproval(node, _plain(found.value), expires=self._expires) for node, found in asked
+        ]
+        decisions = await asyncio.gather(*requests)
+        return {found.id: self._answer(decision) for (_, found), decision in zip(asked, decisions, strict=True)}
+
+    async def _first_delivery(self, answers: Mapping[str, Any]) -> bool:
+        first: list[bool] = []
+        await self._run._at(min(answers)).astep("answered", first.append, True)
+        return bool(first)

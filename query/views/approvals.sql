@@ -1,0 +1,56 @@
+-- One row a request for approval: what was asked, what was approved, by whom, when and why.
+-- status: pending, approved, rejected, expired, withdrawn (its parameters changed) or closed (its run finished first).
+WITH changes AS (
+    SELECT
+        thread_id, seq, time, type, actor, data,
+        coalesce(TRY_CAST(data->>'request_seq' AS BIGINT), seq) AS request_seq,
+        type IN ('approval.approved', 'approval.rejected') AS decides
+    FROM events
+    WHERE type IN (
+        'approval.requested', 'approval.approved', 'approval.rejected', 'approval.expired', 'approval.withdrawn'
+    ) AND scope = '@run'
+),
+requests AS (
+    SELECT
+        thread_id,
+        request_seq AS seq,
+        arg_max(data->>'id', seq) AS id,
+        arg_max(data->>'name', seq) AS name,
+        arg_max(type[10:], seq) AS last_change,
+        any_value(data->'params') FILTER (type = 'approval.requested') AS params,
+        any_value(data->'params') FILTER (type = 'approval.approved') AS approved_params,
+        bool_or(coalesce((data->>'edited') = 'true', false)) AS edited,
+        any_value(actor) FILTER (decides) AS actor,
+        any_value(data->>'reason') FILTER (decides) AS reason,
+        min(time) FILTER (type = 'approval.requested') AS requested,
+        max(time) FILTER (decides) AS decided,
+        TRY_CAST(any_value(data->>'expires') FILTER (type = 'approval.requested') AS TIMESTAMPTZ) AS expires
+    FROM changes
+    GROUP BY thread_id, request_seq
+),
+ends AS (
+    SELECT thread_id, arg_max(type, seq) <> 'run.queued' AS finished
+    FROM events
+    WHERE type IN ('run.completed', 'run.failed', 'run.cancelled', 'run.queued') AND scope = '@run'
+    GROUP BY thread_id
+)
+SELECT
+    thread_id,
+    seq,
+    id,
+    name,
+    CASE
+        WHEN last_change <> 'requested' THEN last_change
+        WHEN finished THEN 'closed'
+        WHEN expires <= now() THEN 'expired'
+        ELSE 'pending'
+    END AS status,
+    params,
+    approved_params,
+    edited,
+    actor,
+    reason,
+    requested,
+    decided,
+    expires
+FROM requests LEFT JOIN ends USING (thread_id)

@@ -1,0 +1,17 @@
+-- One row an attempt at a step: completed or failed. A result that a fork or a migration supplied is inherited or edited.
+SELECT
+    thread_id,
+    seq,
+    time,
+    data->>'id' AS id,
+    data->>'name' AS name,
+    TRY_CAST(data->>'attempt' AS BIGINT) AS attempt,
+    type[6:] AS status,
+    data->'result' AS result,
+    data->>'error_class' AS error_class,
+    data->>'error' AS error,
+    data->>'traceback' AS traceback,
+    TRY_CAST(data->>'duration_s' AS DOUBLE) AS duration_s,
+    actor AS worker
+FROM events
+WHERE type IN ('step.completed', 'step.failed', 'step.inherited', 'step.edited') AND scope = '@run'
