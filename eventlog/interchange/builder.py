@@ -97,10 +97,10 @@ class Builder:
         return self.values.put(self._freezer.freeze(value))
 
     def _members(self, spelled: Any, mapping: bool, start: int, path: Path, place: int) -> list[bytes]:
-        if type(spelled) is not (dict if mapping else list):
-            raise ValueError("a splice adds to a list or an object of its own kind")
-        if not mapping:
+        if not mapping and isinstance(spelled, list):
             return [self._build(item, (*path, index), _VALUE) for index, item in enumerate(spelled, start)]
+        if not mapping or not isinstance(spelled, dict):
+            raise ValueError("a splice adds to a list or an object of its own kind")
         if spelled.keys() == {"$dict"}:
             pairs = msgspec.convert(spelled["$dict"], list[tuple[Any, Any]])
             keys = self._keys([self._thaw(self._build(key, ("key",), _VALUE)) for key, _ in pairs])

@@ -15,7 +15,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from eventlog.interchange.parallel import each
-from eventlog.interchange.series import Series
+from eventlog.interchange.series import FILE_FIELDS, Series
 from eventlog.log.names import TAIL, THREADS, from_key, to_key
 from eventlog.log.tenant import Tenant
 from eventlog.log.view import View
@@ -89,7 +89,9 @@ def sight(series: Series, stem: str, position: int) -> Sighting:
     for item in series.items:
         links.append(_digest(item, links[-1]))
     ids = {key: value for key, value in series.fields.items() if _ID_FIELD.fullmatch(key)}
-    trace = Trace(b"".join(links[1:]), [_digest(series.fields)])
+    # A file's own date or count changes whenever any of its conversations does.
+    own = {key: value for key, value in series.fields.items() if key != FILE_FIELDS}
+    trace = Trace(b"".join(links[1:]), [_digest(own)])
     return Sighting(stem, position, _digest(ids, links[1]).hex()[:8], trace)
 
 

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby
 from typing import Any
 
-from eventlog.interchange.source import Item, Source
+from eventlog.interchange.source import TOO_DEEP, Item, Source
 
+FILE_FIELDS = "file_fields"
+"""The field that keeps what a file says of all its conversations."""
+
+_REPEATED_FIELDS_CHARS = 4096  # Longer ones go with the first conversation only.
 _SPEAKERS = ("role", "from", "speaker", "sender", "author")
 _WORDS = ("content", "parts", "text", "value", "message", "tool_calls", "function_call", "refusal")
 _SPEAKER_TYPES = ("human", "ai", "system", "tool", "user", "assistant")
@@ -84,13 +88,15 @@ def _holds_conversations(value: Any) -> bool:
     )
 
 
-def _without(holder: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
-    rest = dict(holder)
-    if len(path) == 1:
-        del rest[path[0]]
-    else:
-        rest[path[0]] = _without(holder[path[0]], path[1:])
-    return rest
+def _without(holder: dict[str, Any], paths: list[tuple[str, ...]]) -> dict[str, Any]:
+    inside: dict[str, list[tuple[str, ...]]] = {}
+    for path in paths:
+        inside.setdefault(path[0], []).append(path[1:])
+    return {
+        key: _without(value, inside[key]) if key in inside else value
+        for key, value in holder.items()
+        if inside.get(key) != [()]
+    }
 
 
 def _conversations(value: Any, line: int, outer: dict[str, Any]) -> Iterator[Series]:
@@ -106,12 +112,14 @@ def _conversations(value: Any, line: int, outer: dict[str, Any]) -> Iterator[Ser
                 yield from _conversations(conversation, line, {"file_key": key})
             return
         path, messages = max(lists, key=lambda found: len(found[1]))
-        yield Series(messages, [line], outer | _without(value, path))
+        yield Series(messages, [line], outer | _without(value, [path]))
     elif not outer and (many := _nearest(value, _holds_conversations)):
-        for path, _ in many:
-            value = _without(value, path)
-        for conversation in chain.from_iterable(found for _, found in many):
-            yield from _conversations(conversation, line, {"file_fields": value} if value else {})
+        shared = _without(value, [path for path, _ in many])
+        is_short = len(repr(shared)) <= _REPEATED_FIELDS_CHARS
+        for index, conversation in enumerate(chain.from_iterable(found for _, found in many)):
+            yield from _conversations(
+                conversation, line, {FILE_FIELDS: shared} if shared and (is_short or not index) else {}
+            )
     elif _nearest(value, lambda found: found == []):
         yield Series([], [line])
     else:
@@ -129,6 +137,8 @@ def read_series(source: Source) -> Iterator[Series]:
                 continue
             try:
                 yield from map(_checked, _conversations(item.value, item.line, {}))
+            except RecursionError:
+                raise source.error(item.line, TOO_DEEP) from None
             except ValueError as error:
                 raise source.error(item.line, error) from None
         # Events say which thread they are for or what they change; anything else among messages is a message.

@@ -112,6 +112,14 @@ def test_a_grown_conversation_adds_only_its_new_messages(load, folder_url):
     assert (moved["threads_created"], moved["events_added"]) == (1, 5)
 
 
+def test_a_wrapper_is_kept_but_does_not_make_its_conversations_new(load, folder_url):
+    (thread_id,) = load({"count": 1, "page": {"size": 9, "rows": [{"log": A}]}})["threads"]
+    assert next(EventLog(folder_url).thread(thread_id).events()).metadata == {
+        "file_fields": {"count": 1, "page": {"size": 9}}
+    }
+    assert load({"count": 2, "page": {"size": 9, "rows": [{"log": A}, {"log": B}]}})["events_added"] == len(B)
+
+
 def test_two_imports_at_once(race_url, tmp_path):
     chats = [chat(number // 2) for number in range(30)]
     (path := tmp_path / "chats.json").write_text(json.dumps(chats))
