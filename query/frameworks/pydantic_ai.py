@@ -1,0 +1,56 @@
+"""The steps that Pydantic AI's model requests and tool calls become."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from eventlog.query.shapes import Message, ToolCall, ToolResult, dicts, string, tokens
+
+KEYS = ("pydantic_ai",)
+
+_PROMPT_ROLES = {"system-prompt": "system", "user-prompt": "user", "retry-prompt": "user"}
+
+
+def messages(value: dict[str, Any]) -> list[Message] | None:
+    if "payload" not in value:
+        return None
+    payload = value["payload"]
+    if value["pydantic_ai"] == "model":
+        asked = [message for part in dicts(value["asked"]) if (message := _asked(part))]
+        return [*asked, _response(payload.get("response", payload))]
+    if value["pydantic_ai"] == "tool" and "result" in payload:
+        result = payload["result"]
+        if payload["kind"] != "tool_content_result" and isinstance(result, dict) and "return_value" in result:
+            result = result["return_value"] if result.get("kind", "tool-return") == "tool-return" else result
+        return [_tool_message(value, result, False)]
+    return []
+
+
+def _asked(part: dict[str, Any]) -> Message | None:
+    kind = part.get("part_kind")
+    if kind in ("tool-return", "retry-prompt") and part.get("tool_name"):
+        failed = kind == "retry-prompt" or part.get("outcome", "success") != "success"
+        return _tool_message(part, part.get("content"), failed)
+    return Message(_PROMPT_ROLES[kind], part.get("content")) if kind in _PROMPT_ROLES else None
+
+
+def _tool_message(call: dict[str, Any], result: Any, failed: bool) -> Message:
+    name = string(call.get("tool_name"))
+    answer = ToolResult(string(call.get("tool_call_id")), result, name, failed)
+    return Message("tool", result, name=name, tool_results=[answer])
+
+
+def _response(response: dict[str, Any]) -> Message:
+    parts, usage = dicts(response.get("parts")), response.get("usage")
+    return Message(
+        "assistant",
+        [part.get("content") for part in parts if part.get("part_kind") == "text"],
+        tool_calls=[
+            ToolCall(string(part.get("tool_call_id")), string(part.get("tool_name")), part.get("args"))
+            for part in parts
+            if part.get("part_kind") == "tool-call"
+        ],
+        model=string(response.get("model_name")),
+        input_tokens=tokens(usage, "input_tokens"),
+        output_tokens=tokens(usage, "output_tokens"),
+    )
