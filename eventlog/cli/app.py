@@ -58,6 +58,9 @@ def run(commands: Mapping[str, str], args: Sequence[str] | None) -> int:
     args = list(sys.argv[1:] if args is None else args) or ["--help"]
     if args[0] in commands:  # Loading only the command that was asked for keeps start-up quick.
         commands = {args[0]: commands[args[0]]}
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # A scheduler may start a job with its streams closed.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -167,3 +167,8 @@ def test_a_closed_pipe_is_silent(cli, loan):
     done = subprocess.run([*EVENTLOG, "log", "loan"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_closed_stdout_does_not_fail_a_write(cli):
+    done = subprocess.run([*EVENTLOG, "append", "t", "a"], stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
+    assert (done.returncode, done.stderr, len(cli.json("log", "t"))) == (0, b"", 1)

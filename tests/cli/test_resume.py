@@ -69,6 +69,6 @@ def test_an_interrupted_graph_goes_on(cli, folder_url, move, pruned):
     assert list(moved.get_state_history(config)) == list(original.get_state_history(config))
     messages = moved.invoke(Command(resume="yes"), config)["messages"]
     assert (len(messages), messages[-1].content) == (12, "yes")
-    assert '"yes"' in cli("show", "t", "--channel", "messages", "--store", target)
+    assert cli.json("show", "t", "--store", target)["messages"][-1]["content"] == "yes"
     assert '"yes"' in cli("diff", "t", EventLog(folder_url).thread("t").last_seq(), "--store", target)
     assert "langgraph.checkpoint" in cli("log", "t", "--store", target)
