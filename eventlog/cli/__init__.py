@@ -18,6 +18,7 @@ COMMANDS: dict[str, str] = {
     "import": "files:import_files",
     "fork": "write:fork",
     "delete": "write:delete",
+    "migrate": "migrate:migrate",
     # Runs
     "demo": "demo:demo",
     "worker": "worker:worker",
