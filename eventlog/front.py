@@ -14,7 +14,7 @@ from eventlog.log.runtime import off_loop
 from eventlog.log.tenant import Tenant
 from eventlog.store import Store, open_store
 from eventlog.thread import Thread
-from eventlog.values.redaction import Redaction, Rule
+from eventlog.values.redaction import Redaction, Rule, rules_from_environment
 
 if TYPE_CHECKING:
     import threading
@@ -26,7 +26,7 @@ class EventLog:
     """One tenant's threads in a folder or under `s3://bucket/prefix`.
 
     Opening it sends no request and creates nothing. `key` (by default `EVENTLOG_KEY`; False for none) encrypts the
-    tenant. `redact` lists field names and compiled patterns whose values are never stored.
+    tenant. `redact` (by default `EVENTLOG_REDACT`) lists field names and compiled patterns that are never stored.
     """
 
     def __init__(
@@ -35,13 +35,13 @@ class EventLog:
         *,
         tenant: str = "default",
         key: KeyArgument = None,
-        redact: Iterable[Rule] = (),
+        redact: Iterable[Rule] | None = None,
         read_only: bool = False,
         s3_client: Any = None,
         s3_options: Mapping[str, Any] | None = None,
     ) -> None:
         opened = open_store(store, s3_client=s3_client, s3_options=s3_options)
-        masters, redaction = parse_masters(key), Redaction(() if redact is None else redact)
+        masters, redaction = parse_masters(key), Redaction(rules_from_environment() if redact is None else redact)
         self._tenant = Tenant(Objects(opened, tenant, masters=masters, redaction=redaction, read_only=read_only))
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from eventlog.interchange.parallel import each
 from eventlog.interchange.speller import Speller
 from eventlog.log import artifacts
 from eventlog.log.events import to_datetime
-from eventlog.log.format import IDEMPOTENCY, WHOLE, Logged
+from eventlog.log.format import CUSTODY, IDEMPOTENCY, WHOLE, Logged
 from eventlog.log.handle import Handle
 from eventlog.log.tenant import Tenant
 from eventlog.log.view import View
@@ -24,7 +24,7 @@ KIND = "eventlog"
 
 _CHUNK_BYTES = 768 << 10
 # The log makes these again from the events and the artifacts themselves.
-_DERIVED_SPACES = (IDEMPOTENCY, artifacts.SPACE, "uploads")
+_DERIVED_SPACES = (IDEMPOTENCY, CUSTODY, artifacts.SPACE, "uploads")
 _UNSAFE = re.compile(
     "[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
 )  # JSON allows them; terminals obey them.

@@ -18,7 +18,7 @@ from eventlog.interchange.export import held_view, own_records
 from eventlog.interchange.lines import Event, Exported
 from eventlog.interchange.source import TOO_DEEP, Source
 from eventlog.interchange.speller import Path
-from eventlog.log import artifacts
+from eventlog.log import artifacts, custody
 from eventlog.log.events import to_time_us
 from eventlog.log.format import IDEMPOTENCY, WHOLE
 from eventlog.log.handle import Handle
@@ -43,6 +43,10 @@ class _MovedError(Exception):
 
 def restore(tenant: Tenant, source: Source, exported: Exported) -> tuple[bool, int]:
     """Returns whether the thread is new, and how many events were added."""
+    if tenant.objects.redaction:
+        raise InvalidInputError(
+            "A log that redacts cannot hold an exact copy of a thread. Import it without redaction."
+        )
     if exported.pruned:  # It takes two commits, so a bad line must be found before the first.
         rehearsal = Tenant(Objects(open_store("memory://"), "rehearsal"))
         _Restore(Handle(rehearsal, exported.thread_id), source, exported).write(0)
@@ -58,7 +62,17 @@ def restore(tenant: Tenant, source: Source, exported: Exported) -> tuple[bool, i
         break
     else:
         raise ConflictError(f"Other writers kept changing thread {exported.thread_id!r} during its import.")
+    _link_to_origin(job.handle)
     return job.created, job.added
+
+
+def _link_to_origin(handle: Handle) -> None:
+    """So that erasing a thread finds its forks in this store too."""
+    view = held_view(handle)
+    if view.seq and not view.floor_seq and not custody.labels(view) and (first := view.entry(1).entry).type == "fork":
+        origin = view.values.thaw(first.data)
+        if isinstance(origin, dict) and isinstance(source_id := origin.get("thread_id"), str) and source_id:
+            handle.commit(custody.inherit(Handle(handle.tenant, source_id), handle), past_lease=True)
 
 
 class _Restore:

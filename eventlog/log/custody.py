@@ -56,7 +56,7 @@ def add_subject(handle: Handle, subject: str) -> None:
     with handle.reading() as view:
         if label in labels(view) and view.generation == handle.generation:
             return
-    handle.commit(_link(handle, label, [label]))
+    handle.commit(_link(handle, label, [label]), past_lease=True)
 
 
 def inherit(source: Handle, target: Handle) -> Callable[[Transaction], None]:
@@ -101,8 +101,8 @@ def hold(handle: Handle, reason: str, actor: str | None) -> None:
         require_events(view)
     # It stays after a release: deleting it could race with the next hold, and hide that one from the list.
     handle.tenant.objects.write(HOLDS + to_key(handle.thread_id), b"")
-    handle.commit(build)
+    handle.commit(build, past_lease=True)
 
 
 def release(handle: Handle) -> None:
-    handle.commit(lambda transaction: transaction.remove(CUSTODY, HOLD))
+    handle.commit(lambda transaction: transaction.remove(CUSTODY, HOLD), past_lease=True)

@@ -119,10 +119,18 @@ class Head:
         if commit.thread_id is not None:
             self.thread_id = commit.thread_id
         if commit.floor is not None:
+            if commit.floor[0] > self.number or commit.floor[1] > seq:
+                raise CorruptionError(f"{place} is damaged: it prunes what lies after it.")
             self.floor = commit.floor
             for key, piece in list(self.records(IDEMPOTENCY).items()):
                 if msgspec.msgpack.decode(piece) <= commit.floor[1]:
                     self._put(IDEMPOTENCY, key, None)
+
+    def forget_records(self, later: Commit) -> None:
+        """Drop the records that a later commit replaces or removes."""
+        for space, key, _ in later.records:
+            if space != SCOPES:
+                self._put(space, key, None)
 
     def _put(self, space: str, key: str, piece: Piece | None) -> None:
         if space == SCOPES:

@@ -45,6 +45,7 @@ class History:
         self.names = names
         self.values = Reader(self.node, self._place_of)
         self.flattened: dict[Ref, bytes] = {}  # The nodes of the snapshot that the head was restored from.
+        self.flattened_floor = (0, 0)  # A later floor need not keep those nodes.
         self._flattened_bytes = 0
         self._layout: Layout | None = None
         self._blocks: Cache[int, Block] = Cache(_BLOCKS_BYTES)
@@ -97,12 +98,14 @@ class History:
         if payload is None:
             raise GoneError(part.name)
         snapshot = decode_snapshot(self.objects.place(part.name), payload)
+        if not max(snapshot.base, snapshot.floor[0]) <= snapshot.number == part.last:
+            raise CorruptionError(f"{self.objects.place(part.name)} holds the state after another segment.")
         if part.cover:
             self._bottom = (part, snapshot)
         return snapshot
 
     def restore(self, part: Part, snapshot: Snapshot) -> Head:
-        self.flattened = snapshot.nodes
+        self.flattened, self.flattened_floor = snapshot.nodes, snapshot.floor
         self._flattened_bytes = sum(map(len, snapshot.nodes.values())) + 120 * len(snapshot.nodes)
         return Head.restore(self.objects.place(part.name), snapshot)
 
@@ -194,7 +197,12 @@ class History:
         for _, commit in self.commits(first, stop):
             start = commit.seq - len(commit.entries) + 1
             for seq in range(max(start, first_seq), min(commit.seq, last_seq) + 1):
+                if seq != first_seq:
+                    break
                 yield Logged(seq, commit.entries[seq - start])
+                first_seq += 1
+        if first_seq <= last_seq:
+            raise CorruptionError(f"{self.objects.place(self.names.home)} is damaged: event {first_seq} is not there.")
 
     def node(self, ref: Ref) -> Node:
         flat = self.flattened.get(ref)

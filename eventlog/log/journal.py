@@ -251,7 +251,7 @@ class Journal:
         if self._shared_to >= head.number:
             return
         oldest = max(head.base, head.floor[0]) + 1
-        if self._shared_to < cursor.read_from - 1 >= oldest - 1:
+        if self._shared_to < cursor.read_from - 1 >= oldest - 1 and self.history.flattened_floor == head.floor:
             sharing.add_nodes(self.history.flattened.items())
         for number in range(max(oldest, cursor.read_from, self._shared_to + 1), head.number + 1):
             if block := self.history.cached(number):

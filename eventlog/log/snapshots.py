@@ -48,12 +48,20 @@ def write_tombstone(history: History, deleted: Head) -> Part:
 
 
 def write_floor(history: History, head: Head) -> Part:
-    """Keep, from the pruned segments, every value that was live at the floor or that a later commit cites."""
+    """Keep, from the pruned segments, every value that was live at the floor or that a later commit cites.
+
+    Records have no past, so those that had changed by the time the floor was declared are left out.
+    """
     number, seq = head.floor
     at_floor = history.head_at(number)
-    pieces = [root for _, root in at_floor.scopes.values()] + list(_record_pieces(at_floor))
+    pieces = [root for _, root in at_floor.scopes.values()]
+    declared = at_floor.floor == head.floor
     for _, commit in history.commits(number + 1, head.number):
+        if not declared:
+            at_floor.forget_records(commit)
+            declared = commit.floor == head.floor
         pieces += (wire.cite(ref) for ref in _citations(history, commit) if ref >> wire.INDEX_BITS <= number)
+    pieces += _record_pieces(at_floor)
     at_floor.floor = head.floor
     payload = encode(at_floor.snapshot(dict(history.values.reachable(pieces))))
     if len(payload) > limits.OBJECT_BYTES:

@@ -115,7 +115,8 @@ class Transaction(View):
                 raise InvalidInputError(f"Cannot {name} channel {op.channel!r}: it does not hold a {kind}.")
             stored[op.key], results[op.key] = values.put(wrap(op.code, operand)), result
         merged = values.merge_entries(root, results)
-        assert merged is not None, "a state is a map"
+        if merged is None:
+            raise values.malformed(wire.cited(root), "a state is not a map")
         return merged, values.put_map(stored)
 
     def put(self, space: str, key: str, value: Frozen) -> Piece:
@@ -144,7 +145,8 @@ class Transaction(View):
     def prune(self, number: int | None = None) -> None:
         """Give up the events of all segments up to `number`, by default up to and including this one.
 
-        States, scopes and records as of that segment stay whole. The bytes go at a compaction, after export.
+        States and scopes as of that segment stay whole, and so do current records.
+        The bytes go at a compaction, after export.
         """
         self.require_no_hold()
         if number is None:

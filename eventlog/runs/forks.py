@@ -29,6 +29,7 @@ def fork(
     actor: str | None,
 ) -> None:
     with source.reading() as view:
+        records.require_kept(view)
         state, past = records.read_state(view), Past(view.history, view.head)
         operations = [found for kind in records.KINDS for found in records.read_operations(view, kind)]
         input = records.read_value(view, records.INPUT) if input is UNCHANGED else input

@@ -84,6 +84,7 @@ class RunHandle:
     def _result(self, waited_s: float, timeout: Duration | None) -> list[Any]:
         with self._handle.reading() as view:
             state = self._state(view)
+            records.require_kept(view)
             if state.status == "completed":
                 return [records.read_value(view, records.RESULT)]
         if state.status == "cancelled":
@@ -192,6 +193,7 @@ class RunHandle:
             state = self._state(transaction)
             if expect not in (None, transaction.seq):
                 raise ConflictError(f"Run {self.id!r} has changed: it is at seq {transaction.seq}, not {expect}.")
+            records.require_kept(transaction)
             action(transaction, state, run_id=self.id, **arguments)
 
         self._handle.commit(build, past_lease=True)

@@ -155,7 +155,7 @@ def tell_parent(child: Handle) -> None:
 
     def deliver(transaction: Transaction) -> None:
         parent = records.read_state(transaction)
-        if parent is None or transaction.generation != generation:
+        if parent is None or transaction.generation != generation or transaction.record(RUN, records.DROPPED):
             return
         known = transaction.record(OUTCOMES, child.thread_id)
         if known is None or transaction.values.thaw(known)["at_us"] < outcome["at_us"]:

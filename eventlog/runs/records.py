@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from eventlog.errors import FormatError
+from eventlog.errors import FormatError, PrunedError
 from eventlog.log.events import to_datetime
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
@@ -22,6 +22,9 @@ SCOPE = "@run"
 RUN = "run"
 """The space of `STATE`, `INPUT`, `RESULT` and `REQUEST`. Operations are in `run/<kind>`, by id."""
 STATE, INPUT, RESULT, REQUEST = "", "input", "result", "request"
+
+DROPPED = "dropped"
+"""The key in `RUN` that says that retention has left nothing but `STATE`."""
 
 SIGNALS = "run/signals"
 """Signals that nothing has received yet, as `<name>/<seq>`."""
@@ -147,6 +150,22 @@ def write_state(transaction: Transaction, state: State) -> None:
 def read_value(view: View, key: str) -> Any:
     piece = view.record(RUN, key)
     return None if piece is None else view.values.thaw(piece)
+
+
+def require_kept(view: View) -> None:
+    if view.record(RUN, DROPPED) is not None:
+        raise PrunedError(f"Run {view.thread_id!r} has finished, and retention has dropped all but its status.")
+
+
+def drop(transaction: Transaction, state: State) -> None:
+    """Give up all that a finished run needed to recover. Its state stays, so that its id never starts again."""
+    for name in transaction.spaces(space("")):
+        for key in transaction.records(name):
+            transaction.remove(name, key)
+    for key in (INPUT, RESULT):
+        transaction.remove(RUN, key)
+    transaction.put(RUN, DROPPED, freeze(True))
+    write_state(transaction, replace(state, error=None, failed_at=None))
 
 
 def read_operation(view: View, kind: str, id: str) -> Operation | None:

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 
 from eventlog.errors import InvalidInputError
 
 MASK = "[REDACTED]"
+REDACT_VARIABLE = "EVENTLOG_REDACT"
 
 Rule = str | re.Pattern[str]
 
 _MASKS = re.compile(re.escape(MASK))
 _read_json = json.JSONDecoder(strict=False).raw_decode
+
+
+def rules_from_environment() -> list[Rule]:
+    """Names with commas between them, or a JSON list, in which a pattern stands between slashes."""
+    text = os.environ.get(REDACT_VARIABLE, "").strip()
+    try:
+        if not text.startswith("["):
+            if any(mark in text for mark in "/\"'"):
+                raise ValueError("only names can be given without a list")
+            return [name.strip() for name in text.split(",") if name.strip()]
+        return [re.compile(rule[1:-1]) if re.fullmatch("/.+/", rule, re.DOTALL) else rule for rule in json.loads(text)]
+    except (ValueError, TypeError, re.error) as error:
+        raise InvalidInputError(
+            f'{REDACT_VARIABLE} cannot be read ({error}). Write password,ssn or ["password", "/sk-[a-z0-9]+/"].'
+        ) from None
 
 
 class Redaction:
@@ -39,7 +56,11 @@ class Redaction:
         return bool(self._names or self._patterns)
 
     def hides(self, field: object) -> bool:
-        return isinstance(field, str) and field.casefold() in self._names
+        """A scope before a colon, as in ADK's `user:password`, does not make it another field."""
+        if not isinstance(field, str):
+            return False
+        name = field.casefold()
+        return name in self._names or name.rpartition(":")[2] in self._names
 
     def text(self, text: str) -> str:
         parts, position = list[str](), 0

@@ -46,7 +46,7 @@ def test_nothing_redacted_reaches_the_store(folder_url, rules):
     ("value", "expected"),
     [
         ({"password": {"a": 1}, "passwords": 2, 3: 4}, {"password": MASK, "passwords": 2, 3: 4}),
-        ({"password": None}, {"password": None}),
+        ({"password": None, "user:password": 1}, {"password": None, "user:password": MASK}),
         ("card 4111111111111111, é", f"card {MASK}, é"),
         ({"1" * 16: 1, "2" * 16: 2, "é": 3}, {MASK: 1, f"{MASK} 1": 2, "é": 3}),
         ('{"a": 1, "password" : {"b": "}"}, "c": 2}', f'{{"a": 1, "password" : "{MASK}", "c": 2}}'),
