@@ -45,7 +45,7 @@ def restore(tenant: Tenant, source: Source, exported: Exported) -> tuple[bool, i
     """Returns whether the thread is new, and how many events were added."""
     if tenant.objects.redaction:
         raise InvalidInputError(
-            "A log that redacts cannot hold an exact copy of a thread. Import it without redaction."
+            "A log that redacts cannot hold an exact copy of a thread. Import it without rules."
         )
     if exported.pruned:  # It takes two commits, so a bad line must be found before the first.
         rehearsal = Tenant(Objects(open_store("memory://"), "rehearsal"))
