@@ -46,7 +46,7 @@ def threads(
     tenant: TenantOption = DEFAULT_TENANT,
     as_json: JsonOption = False,
 ) -> None:
-    """List the threads, with their length and the time of their last event."""
+    """List the threads, with their length and last time."""
     with open_log(store, tenant) as log:
         ids = log.threads(prefix)
         if ids_only and as_json:
