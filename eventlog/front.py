@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from eventlog.errors import InvalidInputError
@@ -19,6 +19,8 @@ from eventlog.values.redaction import Redaction, Rule, rules_from_environment
 if TYPE_CHECKING:
     import threading
 
+    from eventlog.compaction.job import Report
+    from eventlog.query.result import Result
     from eventlog.runs import RunHandle, RunInfo, Workflow
 
 
@@ -145,6 +147,28 @@ class EventLog:
 
     async def arotate_key(self, new_key: Key) -> None:
         await off_loop(self.rotate_key, new_key)
+
+    def sql(self, query: str, params: Sequence[Any] | Mapping[str, Any] | None = None) -> Result:
+        """Run one DuckDB SELECT over the views. It sees every committed event, compacted or not."""
+        from eventlog.query.engine import run
+
+        return run(self._tenant, query, params)
+
+    async def asql(self, query: str, params: Sequence[Any] | Mapping[str, Any] | None = None) -> Result:
+        return await off_loop(self.sql, query, params)
+
+    def compact(self, *, wait: bool = False, workers: int | None = None, ray: str | None = None) -> Report:
+        """Export new events to the audit table, merge each thread's objects, and delete what that replaces.
+
+        On S3 the deletes are left to a later call, unless `wait`. Damaged threads are named in the report's `failed`.
+        """
+        from eventlog.compaction.job import compact
+
+        self._tenant.wait()  # A pack that this process is still writing would arrive after the thread was tidied.
+        return compact(self._tenant, wait=wait, workers=workers, ray=ray)
+
+    async def acompact(self, *, wait: bool = False, workers: int | None = None, ray: str | None = None) -> Report:
+        return await off_loop(self.compact, wait=wait, workers=workers, ray=ray)
 
     def close(self) -> None:
         """Wait for background packing and free the caches. Events are durable without it, and the log stays usable."""

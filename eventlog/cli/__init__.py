@@ -13,6 +13,8 @@ COMMANDS: dict[str, str] = {
     "show": "read:show",
     "diff": "read:diff",
     "export": "files:export",
+    "sql": "sql:sql",
+    "audit": "audit:audit",
     # Writing
     "append": "write:append",
     "import": "files:import_files",
@@ -32,6 +34,7 @@ COMMANDS: dict[str, str] = {
     "retry": "runs:retry",
     "resolve": "runs:resolve",
     # Upkeep
+    "compact": "compact:compact",
     "key": "key:key",
 }
 

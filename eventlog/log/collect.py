@@ -21,6 +21,8 @@ class Collected(NamedTuple):
     objects: int
     size_bytes: int
     wait_s: float
+    kept: int
+    kept_bytes: int
 
 
 def collect(history: History, exported: int) -> Collected:
@@ -56,7 +58,9 @@ def _collect(history: History, exported: int) -> Collected:
             doomed = [entry for entry in doomed if entry.key != segments[-1]]
         else:
             objects.delete(segments[-1:])
-    return Collected(len(doomed), sum(entry.size_bytes for entry in doomed), max(waits.values(), default=0.0))
+    size_bytes, listed_bytes = (sum(entry.size_bytes for entry in entries) for entries in (doomed, listed))
+    wait_s = max(waits.values(), default=0.0)
+    return Collected(len(doomed), size_bytes, wait_s, len(listed) - len(doomed), listed_bytes - size_bytes)
 
 
 def _replaced(
@@ -101,7 +105,7 @@ def _reach(number: int, packs: Iterable[Part]) -> int:
 
 
 def _check(history: History, aged: list[Part], doomed: list[Part]) -> None:
-    """Read back the covers that are about to become the only copy, and check their hashes."""
+    """Read back the covers that are about to become the only copy. Reading one checks its hashes."""
     oldest = min((part.first if part.kind == "pack" else part.last for part in doomed), default=0)
     leaving = set(doomed)
     needed = [cover for cover in aged if cover not in leaving and cover.last >= oldest]
@@ -110,7 +114,6 @@ def _check(history: History, aged: list[Part], doomed: list[Part]) -> None:
         if cover.kind != "pack":
             ends.append((cover, b"", history.read_snapshot(cover).hash))
         elif block := history.read_block(cover):
-            block.canonical()
             ends.append((cover, block.before, block.after))
         else:
             raise GoneError(cover.name)

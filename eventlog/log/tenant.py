@@ -18,6 +18,7 @@ from eventlog.log.objects import Objects
 
 _JOURNALS_BYTES = 512 * limits.MIB
 _PEEKS_AT_ONCE = 64
+_LONGEST_PAGE_IN_FOLDER = 50_000
 
 
 class Tenant:
@@ -57,25 +58,34 @@ class Tenant:
         """A private, uncached journal, for jobs that pass over many threads."""
         return Journal(self.objects, key, from_key(key))
 
-    def close(self) -> None:
+    def wait(self) -> None:
+        """For the packs and snapshots that are being written in the background."""
         with self._lock:
             journals = list(self._in_use.values())
-            self._recent, self._recent_bytes = {}, 0
         for journal in journals:
             journal.upkeep.wait()
+
+    def close(self) -> None:
+        self.wait()
+        with self._lock:
+            self._recent, self._recent_bytes = {}, 0
 
     def newest(self, area: str, after: str = "") -> Iterator[tuple[str, Part]]:
         """Each thread under `TAIL` or `THREADS` with its first listed object, skipping the rest of a long one."""
         cursor, previous = f"{area}{after}/~" if after else "", None
+        limit = 1000 if self.objects.store.remote else 200
         while True:
-            page = self.objects.list(area, after=cursor, limit=1000 if self.objects.store.remote else 200)
+            page, found = self.objects.list(area, after=cursor, limit=limit), 0
             for entry in page.entries:
                 key = entry.key.split("/")[1]
                 if key != previous and (part := Names(key).parse(entry.key)):
-                    previous = key
+                    previous, found = key, found + 1
                     yield key, part
             if not page.more:
                 return
+            if not self.objects.store.remote:
+                # Each page reads the names of all threads again, so small pages would take quadratic time.
+                limit = min(limit + 20 * found + 20, _LONGEST_PAGE_IN_FOLDER)
             cursor = max(page.entries[-1].key, f"{area}{previous}/~" if previous else "")
 
     def thread_ids(self) -> Iterator[str]:

@@ -1,0 +1,217 @@
+"""The compaction job. For each thread in the tail: export, then seal, then collect.
+
+It works in rounds. Workers write files against one version of the audit table, and the job commits them as the next.
+If another job took that version, the round is done again, so each event is added once. Only then are threads sealed.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from eventlog import telemetry
+from eventlog.compaction import rewrite
+from eventlog.compaction.export import Export, Exported
+from eventlog.compaction.settle import Settle, Settled
+from eventlog.compaction.workers import Processes, RayCluster, Task, Workers, local_cores
+from eventlog.errors import CorruptionError, InvalidInputError
+from eventlog.log.names import TAIL, THREADS, from_key
+from eventlog.log.tenant import Tenant
+from eventlog.query import delta
+from eventlog.query.files import AUDIT, FileGoneError
+from eventlog.query.table import Table
+
+Progress = Callable[[int, int], None]
+
+_THREADS_AN_EXPORT = 1024
+_THREADS_A_SETTLE = 64
+_FIRST_ROUND_S = 0.5
+_ROUND_S = 10.0
+_WORTH_PROCESSES_S = 1.5  # Of export still to do; sealing takes about as long again.
+_WAITS = 3
+_logger = logging.getLogger("eventlog.compaction")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one job did. Objects and bytes before and after are those of the threads that it worked on."""
+
+    threads: int = 0
+    events: int = 0  # Added to the audit table.
+    objects_before: int = 0
+    objects_after: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    table_files: int = 0
+    table_bytes: int = 0
+    seconds: float = 0.0
+    wait_s: float = 0.0  # How long until a job could finish the deletes; 0 if they are done.
+    failed: Mapping[str, str] = field(default_factory=dict)  # Why, by thread id. The next job tries these again.
+
+
+def compact(
+    tenant: Tenant,
+    *,
+    wait: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: Progress | None = None,
+    keys: Iterable[str] | None = None,
+) -> Report:
+    """Compact the threads in the tail, or those with these `keys`."""
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise InvalidInputError(f"workers must be a whole number from 1, not {workers!r}.")
+    tenant.objects.require_writable()
+    if not tenant.objects.exists():
+        return Report()
+    with telemetry.span("compact", tenant=tenant.objects.tenant):
+        job = _Job(tenant, workers, ray, progress)
+        try:
+            report = job.run(keys, wait)
+        finally:
+            job.workers.close()
+    for name in ("threads", "events"):
+        telemetry.count(f"compaction.{name}", getattr(report, name))
+    telemetry.count("compaction.failures", len(report.failed))
+    for name, reason in report.failed.items():
+        _logger.error("Could not compact %r: %s", name, reason)
+    _logger.info("Compacted %d threads and %d events in %.1f s", report.threads, report.events, report.seconds)
+    return report
+
+
+class _Job:
+    def __init__(self, tenant: Tenant, workers: int | None, ray: str | None, progress: Progress | None) -> None:
+        self.workers = Workers(tenant) if ray is None else RayCluster(tenant, ray, workers)
+        self._tenant, self._objects = tenant, tenant.objects
+        self._processes = 1 if ray is not None else workers or local_cores()  # To start, if the work is worth it.
+        self._progress = progress or (lambda done, total: None)
+        self._table = Table(self._objects, delta.Version())
+        self._totals: Counter[str] = Counter()
+        self._failed: dict[str, str] = {}
+        self._waiting: dict[str, int] = {}
+        self._wait = (self._objects.runtime.stamp(), 0.0)
+        self._done = self._total = 0
+
+    def run(self, keys: Iterable[str] | None, wait: bool) -> Report:
+        runtime = self._objects.runtime
+        began = runtime.stamp()
+        found = {key for key, _ in self._tenant.newest(TAIL)} if keys is None else set(keys)
+        self._table = self._table.latest()
+        # If the table was removed, the threads that it held go into its first version all together, or not at all.
+        lost = self._table.version.number < 0 and {
+            key for key, part in self._tenant.newest(THREADS) if part.cover and key not in found
+        }
+        self._work(sorted(found | (lost or set()), key=lambda key: from_key(key) or key), at_once=bool(lost))
+        try:
+            rewrite.merge_small_files(self._table)
+        except CorruptionError as error:
+            self._failed[self._objects.place(AUDIT)] = str(error)
+        self._table = self._table.latest()
+        rewrite.vacuum(self._table)
+        for _ in range(_WAITS if wait else 0):
+            if self._waiting:
+                _logger.info("Waiting %.0f s for the grace period", self._wait_s())
+                runtime.sleep(self._wait_s())
+                waiting, self._waiting = self._waiting, {}
+                self._take_settled(self.workers.run(_settle_tasks(waiting)))
+        version = self._table.version
+        return Report(
+            **self._totals,
+            table_files=len(version.files),
+            table_bytes=version.size_bytes,
+            seconds=runtime.age_s(began),
+            wait_s=max(self._wait_s(), 0.001) if self._waiting else 0.0,
+            failed=self._failed,
+        )
+
+    def _wait_s(self) -> float:
+        stamp, wait_s = self._wait
+        return max(0.0, wait_s - self._objects.runtime.age_s(stamp))
+
+    def _work(self, keys: list[str], at_once: bool) -> None:
+        queue, runtime = deque(keys), self._objects.runtime
+        self._total = len(keys)
+        self._progress(0, self._total)
+        settles: list[Task] = []
+        losses, budget_s = 0, _FIRST_ROUND_S if self._processes > 1 else _ROUND_S
+        while queue or settles:
+            began, queued = runtime.stamp(), len(queue)
+            exports = self._export_tasks(queue, float("inf") if at_once else budget_s, at_once)
+            # The last round's threads are sealed meanwhile, so that no worker waits for the commit.
+            results = self.workers.run([*exports, *settles])
+            exported: list[Exported] = list(islice(results, len(exports)))
+            export_s, committed = runtime.age_s(began), self._commit(exported)
+            self._take_settled(results)
+            if committed:
+                losses, at_once = 0, False
+                queue.extendleft(reversed([key for result in exported for key in result.left]))
+                settles = _settle_tasks({key: head for result in exported for key, head in result.heads.items()})
+                self._done += queued - len(queue) - sum(len(result.heads) for result in exported)
+            else:
+                losses, settles = losses + 1, []
+                queue.extendleft(reversed([key for task in exports for key in task.keys]))
+                rewrite.back_off(self._objects, losses)
+            self._table = self._table.latest()
+            if committed and self._processes > 1 and export_s * len(queue) > _WORTH_PROCESSES_S * (queued - len(queue)):
+                with suppress(InvalidInputError):  # Another process cannot open this store.
+                    self.workers = Processes(self._tenant, self._processes)
+                self._processes = 1
+            budget_s = _ROUND_S
+        self._progress(self._total, self._total)
+
+    def _export_tasks(self, queue: deque[str], budget_s: float, everything: bool) -> list[Export]:
+        table, to_come, count = self._table, len(queue), self.workers.count
+        size = min(_THREADS_AN_EXPORT, -(-to_come // count))
+        tasks: list[Export] = []
+        while queue and (everything or len(tasks) < count):
+            keys = [queue.popleft() for _ in range(min(size, len(queue)))]
+            version = replace(table.version, files={file.path: file for file in table.files_for(keys)}, removed_s={})
+            tasks.append(Export(version, keys, budget_s, table.version.rows, to_come))
+        return tasks
+
+    def _commit(self, exported: list[Exported]) -> bool:
+        table = self._table
+        files = [file for result in exported for file in result.files]
+        removals = [rewrite.Removal(*item) for result in exported for item in result.deleted.items()]
+        try:
+            for result in exported:
+                if result.gone:
+                    raise FileGoneError(result.gone)
+            added, removed = rewrite.without(table, removals)
+        except FileGoneError as gone:
+            if table.latest() is table:
+                raise CorruptionError(f"{gone.place} is missing.") from None
+            return False
+        if (files or removals) and not delta.commit(self._objects, table.version, "WRITE", files + added, removed):
+            _logger.debug("Another job took version %d of the audit table", table.version.number + 1)
+            return False
+        if removals:
+            rewrite.vacuum(table, now=True)  # While their threads are in the tail, so that a killed job is redone.
+        elif files:
+            delta.trim(self._objects)
+        self._totals["events"] += sum(file.rows for file in files)
+        for result in exported:
+            self._note_failures(result.failed)
+        return True
+
+    def _take_settled(self, results: Iterable[Settled]) -> None:
+        for result in results:
+            self._totals.update(result.totals)
+            self._note_failures(result.failed)
+            self._waiting |= result.waiting
+            if result.wait_s > self._wait_s():
+                self._wait = self._objects.runtime.stamp(), result.wait_s
+            self._done += result.totals["threads"]
+            self._progress(self._done, self._total)
+
+    def _note_failures(self, failed: dict[str, str]) -> None:
+        self._failed |= {from_key(key) or key: reason for key, reason in failed.items()}
+
+
+def _settle_tasks(threads: Mapping[str, bytes | int]) -> list[Task]:
+    items = list(threads.items())
+    return [Settle(dict(items[at : at + _THREADS_A_SETTLE])) for at in range(0, len(items), _THREADS_A_SETTLE)]

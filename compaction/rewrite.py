@@ -1,0 +1,157 @@
+"""Changing the audit table's files: removing rows, merging small files, and deleting the ones that were replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from eventlog.compaction.export import BUFFER_BYTES
+from eventlog.errors import ConflictError, CorruptionError
+from eventlog.log.objects import Objects
+from eventlog.query import delta
+from eventlog.query.files import AUDIT, DataFile, FileGoneError, full_file_rows, write_files, written_for
+from eventlog.query.schema import SCHEMA
+from eventlog.query.table import Table
+
+T = TypeVar("T")
+
+ATTEMPTS = 200
+
+_FILES_A_MERGE = 8
+_KEEP_MERGED_S = 3600  # On S3, for other engines' running queries. Ours start again if a file goes.
+_ALL = (1 << 63) - 1
+
+
+class Removal(NamedTuple):
+    """A thread's rows of earlier generations, and those of `generation` up to `seq`.
+
+    The log must have lost those events for good, to a deletion or a written floor, or they will be exported again.
+    """
+
+    key: str
+    generation: int
+    seq: int = _ALL
+
+
+def _read(table: Table, file: DataFile) -> Any:
+    reader = table.reader(file)
+    return reader.read(reader.groups, SCHEMA.names)
+
+
+def without(table: Table, removals: Sequence[Removal]) -> tuple[list[DataFile], list[DataFile]]:
+    """The files for the next version to add and to remove, so that these rows are gone."""
+    added: list[DataFile] = []
+    removed: list[DataFile] = []
+    for file in table.files_for([removal.key for removal in removals]):
+        held = {removal.key: removal for removal in sorted(removals) if table.holds(file, removal.key)}
+        if not held:
+            continue
+        rows = _read(table, file)
+        keys, generations, seqs = map(pa.array, zip(*held.values(), strict=True))
+        index = pc.index_in(rows["thread_key"], keys)
+        generation, seq = generations.take(index), seqs.take(index)
+        in_last = pc.and_(pc.equal(rows["generation"], generation), pc.less_equal(rows["seq"], seq))
+        kept = rows.filter(pc.invert(pc.or_(pc.less(rows["generation"], generation), in_last).fill_null(False)))
+        if len(kept) < len(rows):
+            removed.append(file)
+            added += write_files(table.objects, kept, table.version.number + 1, table.version.rows)
+    return added, removed
+
+
+def back_off(objects: Objects, attempt: int) -> None:
+    if attempt >= ATTEMPTS:
+        raise ConflictError(f"Other jobs kept changing {objects.place(AUDIT)}. Try again later.")
+    objects.runtime.sleep(objects.runtime.random_bytes(1)[0] / 255 * min(attempt, 20) * 0.05)
+
+
+def on_latest(table: Table, change: Callable[[Table], T | None]) -> T:
+    """Run `change` on the latest version, and again whenever it returns None because its commit lost."""
+    attempt = 0
+    while True:
+        table = table.latest()
+        try:
+            if (result := change(table)) is not None:
+                return result
+        except FileGoneError as gone:
+            if table.latest() is table:
+                raise CorruptionError(f"{gone.place} is missing.") from None
+        attempt += 1
+        back_off(table.objects, attempt)
+
+
+def remove_rows(objects: Objects, removals: Sequence[Removal]) -> int:
+    """Returns how many rows went. It always commits, so a job that read these threads earlier cannot add them back.
+
+    Their bytes stay until `vacuum(now=True)`.
+    """
+
+    def change(table: Table) -> int | None:
+        added, removed = without(table, removals)
+        if not delta.commit(objects, table.version, "DELETE", added, removed):
+            return None
+        return sum(file.rows for file in removed) - sum(file.rows for file in added)
+
+    objects.require_writable()
+    return on_latest(Table.load(objects), change)
+
+
+def merge_small_files(table: Table) -> int:
+    """Merge files of like size, so that a row is rewritten only a few times in its life. Returns how many."""
+
+    def change(table: Table) -> int | None:
+        files, version = _next_merge(table.files, table.version.rows), table.version
+        if not files:
+            return 0
+        rows = pa.concat_tables(_read(table, file) for file in files)
+        added = write_files(table.objects, rows, version.number + 1, version.rows)
+        return len(files) if delta.commit(table.objects, version, "OPTIMIZE", added, files) else None
+
+    merged = 0
+    while count := on_latest(table := table.latest(), change):
+        merged += count
+    return merged
+
+
+def _next_merge(files: Iterable[DataFile], table_rows: int) -> list[DataFile]:
+    def fullness(file: DataFile) -> float:
+        return max(file.rows / full_file_rows(table_rows), file.memory_bytes / BUFFER_BYTES)
+
+    def tier(file: DataFile) -> int:
+        return int(1 / fullness(file)).bit_length() // 3
+
+    small = sorted((file for file in files if file.rows and fullness(file) < 0.4), key=tier)
+    for _, alike in groupby(small, tier):
+        # Neighbours in time, so that a day stays in few files.
+        waiting = sorted(alike, key=lambda file: (file.span.first_us or 0, file.path))
+        if len(waiting) >= _FILES_A_MERGE:
+            size_bytes, count = 0, 0
+            while count < len(waiting) and size_bytes < BUFFER_BYTES:
+                size_bytes, count = size_bytes + waiting[count].memory_bytes, count + 1
+            return waiting[:count]
+    return []
+
+
+def vacuum(table: Table, *, now: bool = False) -> int:
+    """Delete the files that no version will hold again, and old log entries. Returns how many data files.
+
+    A file can join only the version in its name, so one left by a dead or slow job is known without a clock.
+    With `now`, files that were only just replaced go too.
+    """
+    objects, version = table.objects, table.latest().version
+    keep_s = _KEEP_MERGED_S if objects.store.grace_s and not now else 0
+    cutoff_s = objects.store.now() - keep_s if keep_s else float("inf")
+
+    def unused(path: str) -> bool:
+        if path in version.removed_s:
+            return version.removed_s[path] <= cutoff_s
+        number = written_for(path)
+        return number is not None and number <= version.number and path not in version.files
+
+    names = [entry.key for entry in objects.scan(AUDIT) if unused(entry.key.removeprefix(AUDIT))]
+    objects.delete(names)
+    delta.trim(objects)
+    return len(names)

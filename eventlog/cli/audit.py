@@ -1,0 +1,47 @@
+"""`eventlog audit`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+from eventlog.cli.sql import FormatOption, OutputOption, choose_format, write_result
+from eventlog.errors import InvalidInputError
+
+
+def audit(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Without one, the audits are listed.", show_default=False)
+    ] = None,
+    show: Annotated[bool, typer.Option("--show", help="Print its SQL instead of running it.")] = False,
+    format: FormatOption = None,
+    path: OutputOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a ready audit: approvals, unknown effects, stuck runs, tools, tokens or storage."""
+    from eventlog.query.catalog import audits
+
+    known = audits()
+    if name is None:
+        if as_json:
+            output.print_json_array({"name": one.name, "description": one.description} for one in known.values())
+        else:
+            output.print_table(["name", "description"], ([one.name, one.description] for one in known.values()))
+        return
+    found = known.get(name.replace("_", "-"))
+    if found is None:
+        raise InvalidInputError(f"There is no audit {name!r}. The audits are {', '.join(known)}.")
+    if show and as_json:
+        output.print_json(found._asdict())
+    elif show:
+        for line in found.sql.splitlines():
+            output.line(line)
+    else:
+        chosen = choose_format(format, path, as_json)
+        with open_log(store, tenant) as log:
+            write_result(log.sql(found.sql), chosen, path)

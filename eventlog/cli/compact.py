@@ -1,0 +1,90 @@
+"""`eventlog compact`."""
+
+from __future__ import annotations
+
+import logging
+import re
+import signal
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+from eventlog.errors import ConflictError, InvalidInputError, OutcomeUnknownError, StoreUnavailableError
+
+if TYPE_CHECKING:
+    from eventlog.compaction.job import Report
+
+_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def compact(
+    wait: Annotated[bool, typer.Option("--wait", help="On S3, sit out the grace period and finish deleting.")] = False,
+    every: Annotated[str | None, typer.Option(metavar="TIME", help="Repeat until stopped: 30s, 5m, 1h.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes. Default: one a core.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Export new events to the audit table, merge each thread's objects, and delete what that replaces."""
+    from eventlog.compaction import job
+
+    period_s = None if every is None else _parse_period(every)
+    logging.getLogger("eventlog.compaction").addHandler(logging.NullHandler())  # Failures are printed below.
+    with open_log(store, tenant) as log:
+
+        def once() -> Report:
+            with output.progress("Compacting") as progress:
+                report = job.compact(log._tenant, wait=wait, workers=workers, ray=ray, progress=progress)
+            _print(report, as_json, repeats=period_s is not None)
+            return report
+
+        if period_s is None:
+            raise typer.Exit(1 if once().failed else 0)
+        runtime = log._tenant.objects.runtime
+        signal.signal(signal.SIGTERM, _stop)
+        while True:
+            began = runtime.stamp()
+            try:
+                once()
+            except (StoreUnavailableError, OutcomeUnknownError, ConflictError) as error:
+                output.error(f"{error} Trying again in {every}.")
+            runtime.sleep(max(0.0, period_s - runtime.age_s(began)))
+
+
+def _stop(*_: object) -> None:
+    raise SystemExit(0)  # The job is safe to stop anywhere.
+
+
+def _parse_period(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd]?)", text.strip())
+    if not found or not 0 < float(found[1]) * _UNITS_S[found[2]] <= 366 * _UNITS_S["d"]:
+        raise InvalidInputError(f"--every takes a time such as 30s, 5m or 1h, not {text!r}.")
+    return float(found[1]) * _UNITS_S[found[2]]
+
+
+def _print(report: Report, as_json: bool, repeats: bool) -> None:
+    size, count = output.format_bytes, output.count
+    if as_json:
+        output.print_json(asdict(report), indent=None if repeats else 2)
+    elif not (report.threads or report.events or report.failed):
+        output.line("Nothing to compact.")
+    else:
+        output.line(
+            f"Compacted {count(report.threads, 'thread')} and exported {count(report.events, 'event')} "
+            f"in {report.seconds:.1f} s."
+        )
+        output.line(
+            f"Their log:    {size(report.bytes_before)} in {count(report.objects_before, 'object')} -> "
+            f"{size(report.bytes_after)} in {count(report.objects_after, 'object')}"
+        )
+        output.line(f"Audit table:  {size(report.table_bytes)} in {count(report.table_files, 'file')}")
+        if report.wait_s:
+            output.line(f"The replaced objects go at a compaction {report.wait_s:.0f} s from now, or with --wait.")
+    sys.stdout.flush()
+    for name, reason in report.failed.items():
+        output.error(f"Could not compact {name!r}: {reason}")

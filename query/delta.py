@@ -1,0 +1,214 @@
+"""The audit table's Delta log, kept through the store: creating the next entry is the commit.
+
+Entries older than a checkpoint get deleted, which frees their names, so a stalled job can create one again. A reader
+therefore starts from the newest checkpoint, and a commit counts only if a later listing shows none at or past it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+from uuid import UUID
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from eventlog.errors import CorruptionError, FormatError, StoreUnavailableError
+from eventlog.log.events import to_datetime, to_time_us
+from eventlog.log.objects import Objects
+from eventlog.query.files import AUDIT, DataFile, Span
+from eventlog.query.schema import DELTA_SCHEMA, WITH_STATISTICS
+from eventlog.store import Entry
+
+LOG = AUDIT + "_delta_log/"
+
+_POINTER = LOG + "_last_checkpoint"
+_ENTRY = re.compile(rf"{LOG}(\d{{20}})\.(json|checkpoint\.parquet)")
+_CHECKPOINT_EVERY = 20
+_LOAD_ATTEMPTS = 20
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class Version:
+    """The table after one commit. Number -1 is a table that does not exist yet."""
+
+    number: int = -1
+    files: dict[str, DataFile] = field(default_factory=dict)
+    removed_s: dict[str, float] = field(default_factory=dict)  # When each replaced file left the table.
+    listed: Entry | None = None  # The log entry as it was listed, which tells it from one of a rebuilt table.
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files.values())
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files.values())
+
+
+def _entry_name(number: int) -> str:
+    return f"{LOG}{number:020}.json"
+
+
+def _checkpoint_name(number: int) -> str:
+    return f"{LOG}{number:020}.checkpoint.parquet"
+
+
+def _list(objects: Objects) -> tuple[dict[int, Entry], list[int]]:
+    """The entries by number, and the checkpoints' numbers in order."""
+    found = [(entry, named) for entry in objects.scan(LOG, details=True) if (named := _ENTRY.fullmatch(entry.key))]
+    entries = {int(named[1]): entry for entry, named in found if named[2] == "json"}
+    return entries, [int(named[1]) for _, named in found if named[2] != "json"]
+
+
+def _get(objects: Objects, name: str) -> bytes | None:
+    return objects.store.get(objects.prefix + name)
+
+
+def load(objects: Objects, known: Version | None = None) -> Version:
+    """A version no older than this call. It reads only what `known` lacks."""
+    missing = None
+    for _ in range(_LOAD_ATTEMPTS):
+        entries, checkpoints = _list(objects)
+        checkpoint, newest = max(checkpoints, default=-1), max([*entries, *checkpoints], default=-1)
+        base = known if known and known.number >= checkpoint and known.listed == entries.get(known.number) else None
+        if base and base.number == newest:
+            return base
+        first = base.number + 1 if base else checkpoint + 1
+        names = [_checkpoint_name(checkpoint)] if checkpoint >= 0 and not base else []
+        names += map(_entry_name, range(first, newest + 1))
+        found = objects.together([partial(_get, objects, name) for name in names])
+        missing = names[found.index(None)] if None in found else None
+        if not missing and (first > newest or max(_list(objects)[1], default=-1) < first):
+            files, removed_s = (dict(base.files), dict(base.removed_s)) if base else ({}, {})
+            for name, data in zip(names, found, strict=True):
+                _apply(objects.place(name), data or b"", files, removed_s)
+            return Version(newest, files, removed_s, entries.get(newest))
+    if missing:
+        raise CorruptionError(f"{objects.place(missing)} is missing.")
+    raise StoreUnavailableError(f"{objects.place(LOG)} changes faster than it can be read.")
+
+
+def _apply(place: str, data: bytes, files: dict[str, DataFile], removed_s: dict[str, float]) -> None:
+    try:
+        if place.endswith(".json"):
+            actions = [json.loads(line) for line in data.splitlines() if line.strip()]
+        else:
+            checkpoint = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+            actions = checkpoint.read(["add", "remove", "protocol"], use_threads=False).to_pylist()
+        if not actions:
+            raise ValueError("it is empty")
+        for action in actions:
+            if add := action.get("add"):
+                file = _described(add)
+                files[file.path] = file
+            elif remove := action.get("remove"):
+                files.pop(unquote(remove["path"]), None)
+                removed_s[unquote(remove["path"])] = (remove.get("deletionTimestamp") or 0) / 1000
+            elif protocol := action.get("protocol"):
+                if protocol["minReaderVersion"] > 1:
+                    raise FormatError(f"{place} turns on Delta features that this release does not read.")
+            elif place.endswith(".json") and action.keys().isdisjoint(("commitInfo", "metaData", "txn")):
+                raise ValueError("it holds an unknown action")
+    except _UNREADABLE as error:
+        raise CorruptionError(f"{place} is damaged: {error}.") from None
+
+
+def _described(add: dict[str, Any]) -> DataFile:
+    stats = json.loads(add["stats"])
+    low, high = stats.get("minValues") or {}, stats.get("maxValues") or {}
+    first_us, last_us = (to_time_us(datetime.fromisoformat(at["time"])) if "time" in at else None for at in (low, high))
+    # Delta cuts times down to milliseconds.
+    span = Span(low.get("thread_id"), high.get("thread_id"), first_us, None if last_us is None else last_us + 999)
+    return DataFile(unquote(add["path"]), add["size"], stats["numRecords"], span)
+
+
+def _addition(file: DataFile, now_ms: int, data_change: bool) -> dict[str, Any]:
+    def bound(thread_id: str | None, time_us: int | None) -> dict[str, str]:
+        time = to_datetime(time_us or 0).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        return {"time": time} | ({"thread_id": thread_id} if thread_id else {})
+
+    span = file.span
+    stats = {
+        "numRecords": file.rows,
+        "minValues": bound(span.first_id, span.first_us),
+        "maxValues": bound(span.last_id, span.last_us),
+        "nullCount": dict.fromkeys(WITH_STATISTICS, 0),
+    }
+    add = {"path": file.path, "partitionValues": {}, "size": file.size_bytes, "modificationTime": now_ms}
+    return {"add": add | {"dataChange": data_change, "stats": json.dumps(stats)}}
+
+
+def _creation(objects: Objects, now_ms: int) -> list[dict[str, Any]]:
+    metadata = {
+        "id": str(UUID(bytes=objects.runtime.random_bytes(16), version=4)),
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps(DELTA_SCHEMA),
+        "partitionColumns": [],
+        "createdTime": now_ms,
+        "configuration": {
+            "delta.dataSkippingStatsColumns": ",".join(WITH_STATISTICS),
+            "delta.deletedFileRetentionDuration": "interval 2 hours",
+            "delta.enableExpiredLogCleanup": "false",
+        },
+    }
+    return [{"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}, {"metaData": metadata}]
+
+
+def commit(
+    objects: Objects, base: Version, operation: str, added: Iterable[DataFile] = (), removed: Iterable[DataFile] = ()
+) -> bool:
+    """Make the version after `base`, even if nothing changes. After False, load again and redo the work."""
+    now_ms, number, data_change = int(objects.store.now() * 1000), base.number + 1, operation != "OPTIMIZE"
+    info = {"timestamp": now_ms, "operation": operation, "txnId": objects.runtime.random_bytes(16).hex()}
+    actions = [{"commitInfo": info}, *([] if number else _creation(objects, now_ms))]
+    actions += ({"remove": {"path": f.path, "deletionTimestamp": now_ms, "dataChange": data_change}} for f in removed)
+    actions += (_addition(file, now_ms, data_change) for file in added)
+    name, data = _entry_name(number), "".join(json.dumps(action) + "\n" for action in actions).encode()
+    if not objects.create(name, data) and _get(objects, name) != data:
+        return False
+    return max(_list(objects)[1], default=-1) < number
+
+
+def trim(objects: Objects, *, now: bool = False) -> None:
+    """Write a checkpoint if one is due, or `now`, and delete what is older than the one before, or `now` than it."""
+    entries, checkpoints = _list(objects)
+    checkpoint, newest = max(checkpoints, default=-1), max(entries, default=-1)
+    if newest - checkpoint >= (1 if now else _CHECKPOINT_EVERY):
+        names = [_checkpoint_name(checkpoint)] if checkpoints else []
+        if not _write_checkpoint(objects, names + list(map(_entry_name, range(checkpoint + 1, newest + 1))), newest):
+            return
+        checkpoints.append(newest)
+    oldest = max(checkpoints if now else checkpoints[:-1], default=0)
+    stale = [_checkpoint_name(number) for number in checkpoints if number < oldest]
+    objects.delete([entry.key for number, entry in entries.items() if number < oldest] + stale)
+
+
+def _write_checkpoint(objects: Objects, names: Sequence[str], number: int) -> bool:
+    """deltalake makes it from a scratch copy of the log. False if another job got there first."""
+    from deltalake import DeltaTable
+
+    found = objects.together([partial(_get, objects, name) for name in names])
+    first_entry = next(int(named[1]) for name in names if (named := _ENTRY.fullmatch(name)) and named[2] == "json")
+    if None in found or max(_list(objects)[1], default=-1) >= first_entry:
+        return False
+    with tempfile.TemporaryDirectory(prefix="eventlog-") as scratch:
+        Path(scratch, LOG).mkdir(parents=True)
+        for name, data in zip(names, found, strict=True):
+            Path(scratch, name).write_bytes(data or b"")
+        DeltaTable(Path(scratch, AUDIT)).create_checkpoint()
+        checkpoint, pointer = (Path(scratch, name).read_bytes() for name in (_checkpoint_name(number), _POINTER))
+    if not objects.create(_checkpoint_name(number), checkpoint):
+        return False
+    objects.delete([_POINTER])  # Only a hint, for engines that do not list the log.
+    objects.create(_POINTER, pointer)
+    return True

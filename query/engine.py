@@ -1,0 +1,226 @@
+"""Running SQL: DuckDB over a tenant's views, with no way out to files, the network or another tenant."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import duckdb
+
+from eventlog.errors import CorruptionError, EventLogError, InvalidInputError, StoreUnavailableError
+from eventlog.log.tenant import Tenant
+from eventlog.query import catalog, delta, states
+from eventlog.query.files import FileGoneError
+from eventlog.query.result import Result
+from eventlog.query.scan import Events, StaleError, new_fresh_cache
+from eventlog.query.table import Table
+
+Params = Sequence[Any] | Mapping[str, Any] | None
+
+_ATTEMPTS = 20
+_RESTRICTED_MEMORY = "1GB"
+_READING = ("SELECT", "EXPLAIN", "MULTI")  # The last is a PIVOT.
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",  # Spilling would leave decrypted rows on a disk, and open that folder to queries.
+}
+
+
+class ViewDescription(NamedTuple):
+    name: str
+    description: str
+    columns: list[tuple[str, str]]  # Each one's name and type.
+
+
+class _Database:
+    """Opening one takes longer than most queries, so a tenant keeps its own. Each query has a connection to it."""
+
+    def __init__(self, memory_limit: str | None = None) -> None:
+        self.running: dict[int, states.States] = {}
+        self._lock = threading.Lock()
+        self._has_state_at = False
+        self._root = duckdb.connect(config=_SETTINGS | ({"memory_limit": memory_limit} if memory_limit else {}))
+        self._root.execute("SET GLOBAL TimeZone = 'UTC'")
+        self._root.execute("SET enable_external_access = false; SET lock_configuration = true")
+
+    def connect(self, with_state_at: bool) -> Any:
+        with self._lock:
+            if with_state_at and not self._has_state_at:
+                running = self.running
+
+                def state_at(query: int, thread_id: str | None, kind: str, point: int | None) -> str | None:
+                    return running[query].at(thread_id, kind, point)
+
+                root: Any = self._root
+                types = ["BIGINT", "VARCHAR", "VARCHAR", "BIGINT"]
+                root.create_function("_state_at", state_at, types, "VARCHAR", null_handling="special")
+                self._has_state_at = True
+            return self._root.cursor()
+
+
+class _Memory:
+    """What one tenant's queries share in one process."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self.pid = os.getpid()
+        self.table = Table(tenant.objects, delta.Version())
+        self.fresh = new_fresh_cache()
+        self.database: _Database | None = None
+
+    def latest_table(self) -> Table:
+        table = self.table = self.table.latest()
+        return table
+
+
+_memories: weakref.WeakKeyDictionary[Tenant, _Memory] = weakref.WeakKeyDictionary()
+_inherited: list[_Memory] = []  # After a fork: closing a database would wait for threads that the child lacks.
+
+
+def _memory(tenant: Tenant) -> _Memory:
+    memory = _memories.get(tenant)
+    if memory is None or memory.pid != os.getpid():
+        _inherited.extend([memory] if memory else [])
+        memory = _memories[tenant] = _Memory(tenant)
+    return memory
+
+
+def run(tenant: Tenant, query: str, params: Params = None) -> Result:
+    memory = _memory(tenant)
+    database = memory.database = memory.database or _Database()
+    return _run(tenant, database, query, params, _READING, None, None)
+
+
+def restricted(
+    tenant: Tenant, query: str, params: Params = None, *, max_rows: int = 1000, timeout_s: float = 30
+) -> Result:
+    """For SQL from a web page: one SELECT, in a database of its own, within limits on rows, time and memory."""
+    return _run(tenant, _Database(_RESTRICTED_MEMORY), query, params, ("SELECT",), max_rows, timeout_s)
+
+
+def describe(tenant: Tenant) -> list[ViewDescription]:
+    """The views and their columns. It reads no rows."""
+    views = catalog.views()
+    query = "SELECT table_name, column_name, data_type FROM information_schema.columns ORDER BY ordinal_position"
+    columns = run(tenant, query).fetchall()
+    return [
+        ViewDescription(name, view.description, [(column, kind) for owner, column, kind in columns if owner == name])
+        for name, view in views.items()
+    ]
+
+
+def _run(
+    tenant: Tenant,
+    database: _Database,
+    query: str,
+    params: Params,
+    allowed: Sequence[str],
+    max_rows: int | None,
+    timeout_s: float | None,
+) -> Result:
+    _check_arguments(query, params)
+    tenant.objects.exists()  # A wrong key or a newer format is an error even for a query that reads nothing.
+    memory, runtime = _memory(tenant), tenant.objects.runtime
+    began, missing = runtime.stamp(), None
+    for _ in range(_ATTEMPTS):
+        events = Events(tenant, memory.latest_table, memory.fresh)
+        left_s = None if timeout_s is None else timeout_s - runtime.age_s(began)
+        try:
+            return _attempt(database, events, states.States(tenant), query, params, allowed, max_rows, left_s)
+        except TimeoutError:
+            raise EventLogError(f"The query was stopped after {timeout_s:g} s.") from None
+        except FileGoneError as gone:
+            if gone.place == missing:
+                raise CorruptionError(f"{missing} is missing.") from None
+            missing = gone.place
+        except StaleError:
+            pass
+    raise StoreUnavailableError("Compaction kept replacing what this query was reading. Try again.")
+
+
+def _check_arguments(query: object, params: object) -> None:
+    if not isinstance(query, str):
+        raise InvalidInputError(f"A query is a string, not {type(query).__name__}.")
+    if "\0" in query or query.encode(errors="replace").decode() != query:
+        raise InvalidInputError("A query must be valid Unicode without NUL. Pass such text as a parameter.")
+    if params is not None and not isinstance(params, list | tuple | Mapping):
+        raise InvalidInputError(f"A query's parameters are a list or a dict, not {type(params).__name__}.")
+
+
+def _attempt(
+    database: _Database,
+    events: Events,
+    history: states.States,
+    query: str,
+    params: Params,
+    allowed: Sequence[str],
+    max_rows: int | None,
+    timeout_s: float | None,
+) -> Result:
+    views = catalog.views_for(query)
+    with_state_at = any("state_at" in text.lower() for text in [query, *(view.sql for view in views)])
+    connection, number = database.connect(with_state_at), int.from_bytes(os.urandom(7))
+    database.running[number] = history
+    done = threading.Event()
+    try:
+        _check_statement(connection, query, allowed)
+        connection.register("_rows", events)
+        if with_state_at:
+            connection.execute(states.MACRO.format(query=number))
+        for view in views:
+            connection.execute(f'CREATE TEMP VIEW "{view.name}" AS {view.sql}')
+        if timeout_s is not None:
+            threading.Thread(target=_stop_late, args=(connection, events, done, timeout_s), daemon=True).start()
+        rows = connection.sql(query, params=dict(params) if isinstance(params, Mapping) else list(params or ()))
+        rows = (rows if max_rows is None else rows.limit(max_rows + 1)).materialize()
+        done.set()
+        return Result(connection, rows, max_rows)
+    except (duckdb.Error, RuntimeError, TypeError, OverflowError, UnicodeError) as error:
+        if events.cancelled.is_set():
+            raise TimeoutError from None
+        if cause := events.error or history.error:
+            raise cause from None
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise InvalidInputError(_explain(error)) from None
+    finally:
+        done.set()
+        events.cancelled.set()
+        del database.running[number]
+
+
+def _check_statement(connection: Any, query: str, allowed: Sequence[str]) -> None:
+    kinds = [statement.type.name for statement in connection.extract_statements(query)]
+    if len(kinds) != 1:
+        raise InvalidInputError(f"Give one SQL statement, not {len(kinds)}.")
+    if kinds[0] not in allowed:
+        raise InvalidInputError(f"SQL here only reads the views: give a SELECT, not {kinds[0].replace('_', ' ')}.")
+
+
+def _stop_late(connection: Any, events: Events, done: threading.Event, timeout_s: float) -> None:
+    wait_s = max(0.0, timeout_s)
+    while not done.wait(wait_s):  # An interrupt between two of DuckDB's steps is lost, so it is repeated.
+        events.cancelled.set()
+        connection.interrupt()
+        wait_s = 0.05
+
+
+def _explain(error: Exception) -> str:
+    message = str(error).split("\n\nLINE ")[0].strip()
+    if isinstance(error, duckdb.CatalogException) and "Table with name" in message:
+        return f"{message.splitlines()[0]} The views are {', '.join(catalog.views())}."
+    return message
+
+
+def statements(script: str) -> list[str]:
+    """A script's statements, one by one."""
+    _check_arguments(script, None)
+    try:
+        with duckdb.connect(config=_SETTINGS | {"enable_external_access": False}) as connection:
+            return [statement.query for statement in connection.extract_statements(script)]
+    except duckdb.Error as error:
+        raise InvalidInputError(_explain(error)) from None

@@ -1,0 +1,214 @@
+"""The rows that one query sees: one version of the table, plus the events past its watermarks.
+
+The tail is listed before the version is read. So a thread that was not listed had been exported by then, and one that
+was is read from the log, where sealing and collecting lose nothing. Only pruning can, and then the query starts again.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from operator import and_
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+from pyarrow.fs import LocalFileSystem
+
+from eventlog import limits
+from eventlog.cache import Cache
+from eventlog.errors import CorruptionError, FormatError, PrunedError
+from eventlog.log.names import TAIL, THREADS, from_key
+from eventlog.log.tenant import Tenant
+from eventlog.query.files import DataFile, Span
+from eventlog.query.schema import DAY_US, SCHEMA, TIME, Row, to_arrow
+from eventlog.query.table import Mark, Table, each
+
+T = TypeVar("T")
+
+_DICTIONARIES = ("type",)
+_SCANNED = pa.schema(
+    [(f.name, pa.dictionary(pa.int32(), f.type) if f.name in _DICTIONARIES else f.type) for f in SCHEMA][:-3]
+)
+_THREADS_AT_ONCE = 64
+_FILES_AT_ONCE = 4
+_ROWS_AT_ONCE = 8192
+_BATCH_ROWS = 131_072
+
+
+class StaleError(Exception):
+    """A job moved events from the log to a version of the table that this query does not see."""
+
+
+class Fresh(NamedTuple):
+    """What the log adds to the table for one thread."""
+
+    number: int
+    mark: Mark
+    detail: bool
+    deleted: bool  # The table's rows are of a generation that is gone.
+    rows: list[Any]
+
+
+def new_fresh_cache() -> Cache[str, Fresh]:
+    return Cache(256 * limits.MIB)
+
+
+class Events(ds.Dataset):  # type: ignore[misc]
+    """DuckDB takes this for an Arrow dataset, and hands `scanner` the columns and the filter of each scan."""
+
+    def __init__(self, tenant: Tenant, latest: Callable[[], Table], cache: Cache[str, Fresh]) -> None:
+        self.error: Exception | None = None  # DuckDB would keep only its text.
+        self.cancelled = threading.Event()
+        self._tenant, self._latest, self._cache = tenant, latest, cache
+        self._lock = threading.Lock()
+        self._opened: tuple[dict[str, int], Table] | None = None
+        self._heads: dict[str, Any] = {}
+
+    @property
+    def schema(self) -> Any:
+        return _SCANNED
+
+    def scanner(self, columns: list[str] | None = None, filter: Any = None, **_: Any) -> _Scanner:
+        columns = columns or _SCANNED.names
+        schema = pa.schema([_SCANNED.field(name) for name in columns])
+        return _Scanner(pa.RecordBatchReader.from_batches(schema, self._batches(schema, filter)))
+
+    def _batches(self, schema: Any, condition: Any) -> Iterator[Any]:
+        try:
+            named = "" if condition is None else str(condition)
+            columns = [name for name in _SCANNED.names if name in schema.names or name in named]
+            for rows in self._tables(columns, condition):
+                self._check_cancelled()
+                rows = (rows if condition is None else _filtered(rows, condition)).select(schema.names)
+                yield from (rows if rows.schema == schema else rows.cast(schema)).to_batches(_BATCH_ROWS)
+        except Exception as error:
+            self.error = self.error or error
+            raise
+
+    def _check_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise InterruptedError("The query was cancelled.")
+
+    def _open(self) -> tuple[dict[str, int], Table]:
+        with self._lock:
+            if self._opened is None:
+                tail = {key: part.last for key, part in self._tenant.newest(TAIL)}
+                table = self._latest()
+                if table.version.number < 0:  # The table may have been removed, and the log can stand in for it.
+                    tail = {key: part.last for key, part in self._tenant.newest(THREADS)} | tail
+                self._opened = tail, table
+            return self._opened
+
+    def _tables(self, columns: list[str], condition: Any) -> Iterator[Any]:
+        tail, table = self._open()
+        keys = _passing(list(tail), lambda key: Span(from_key(key), from_key(key)), condition)
+        detail = "changes" in columns or "messages" in columns
+        deleted: list[str] = []
+        for start in range(0, len(keys), _THREADS_AT_ONCE):
+            batch = keys[start : start + _THREADS_AT_ONCE]
+            calls = [partial(self._fresh, table, key, tail[key], detail) for key in batch]
+            found = each(table.objects, calls)
+            deleted += (key for key, fresh in zip(batch, found, strict=True) if fresh.deleted)
+            if tables := [rows.select(columns) for fresh in found for rows in fresh.rows]:
+                yield pa.concat_tables(tables).combine_chunks()
+        files = _passing(table.files, lambda file: file.span, condition)
+        for start in range(0, len(files), step := _FILES_AT_ONCE if table.objects.store.remote else 1):
+            reads = [partial(_read, table, file, columns, condition, deleted) for file in files[start : start + step]]
+            yield from (rows for rows in each(table.objects, reads) if rows is not None)
+
+    def _fresh(self, table: Table, key: str, listed: int, detail: bool) -> Fresh:
+        self._check_cancelled()
+        # On S3 exported segments stay in the tail for a while. Their rows are recent, and spare opening the thread.
+        recent_us = (table.files[0].span.last_us or 0) - DAY_US if table.files else 0
+        mark = table.mark(key, recent_us)
+        if mark.segment >= listed and key not in self._heads:
+            return Fresh(listed, mark, True, False, [])
+        cached = self._cache.get(key)
+        usable = cached and cached.number >= listed and cached.detail >= detail
+        if usable and cached and cached.mark == (table.mark(key) if cached.mark.segment else mark):
+            if self._heads.setdefault(key, cached.number) == cached.number:
+                return cached
+        try:
+            fresh = self._read_thread(table, key, detail)
+        except PrunedError as error:
+            raise StaleError from error
+        except (CorruptionError, FormatError) as error:
+            raise type(error)(f"Thread {from_key(key) or key!r} cannot be read. {error}") from error
+        self._cache.put(key, fresh, 500 + sum(4000 + rows.nbytes for rows in fresh.rows))
+        return fresh
+
+    def _read_thread(self, table: Table, key: str, detail: bool) -> Fresh:
+        journal = self._tenant.open(key)
+        with journal.reading() as view:
+            head = view.head
+        # Two scans in one query see the same events, though a writer goes on.
+        if (number := self._heads.setdefault(key, head.number)) != head.number:
+            head = journal.history.head_at(number)
+        mark, first, maker = table.unexported(journal.history, head, detail)
+        if first > max(mark.segment, head.base) + 1 and table.latest() is not table:
+            raise StaleError
+        tables, rows = [], list[Row]()
+        for commit in maker.commits(first):
+            rows += commit
+            if len(rows) >= _ROWS_AT_ONCE:
+                self._check_cancelled()
+                tables.append(to_arrow(rows))
+                rows = []
+        tables += [to_arrow(rows)] if rows else []
+        return Fresh(head.number, mark, detail, 0 < mark.segment <= head.base, tables)
+
+
+class _Scanner(NamedTuple):
+    reader: Any
+
+    def to_reader(self) -> Any:
+        return self.reader
+
+
+def _filtered(rows: Any, condition: Any) -> Any:
+    return ds.dataset(rows).to_table(filter=condition, use_threads=False)
+
+
+def _read(table: Table, file: DataFile, columns: list[str], condition: Any, deleted: list[str]) -> Any:
+    reader = table.reader(file)
+    groups = _passing(reader.groups, lambda group: reader.spans[group], condition)
+    if not groups:
+        return None
+    hidden = [key for key in deleted if file.span.may_hold(from_key(key))]
+    rows = reader.read(groups, [*columns, "thread_key"] if hidden else columns, _DICTIONARIES)
+    if hidden:
+        rows = rows.filter(pc.invert(pc.is_in(rows["thread_key"], pa.array(hidden))))
+    # DuckDB pays for each batch, and a row group can be small.
+    return rows.combine_chunks() if rows.nbytes < 4 * limits.MIB else rows
+
+
+def _passing(items: Sequence[T], span_of: Callable[[T], Span], condition: Any) -> Sequence[T]:
+    """The items whose rows may meet the condition. Arrow decides, as it would for partitions; nothing is opened."""
+    named = "" if condition is None else str(condition)
+    by_id, by_time = "thread_id" in named, "time" in named
+    if not items or not (by_id or by_time):
+        return items
+    thread_id, time = ds.field("thread_id"), ds.field("time")
+
+    def guarantee(span: Span) -> Any:
+        known = []
+        if by_id and span.first_id is not None and span.first_id == span.last_id:
+            known.append(thread_id == span.first_id)
+        elif by_id:
+            known += [thread_id >= span.first_id] if span.first_id is not None else []
+            known += [thread_id <= span.last_id] if span.last_id is not None else []
+        if by_time and span.first_us is not None and span.last_us is not None:
+            known += [time >= pa.scalar(span.first_us, TIME), time <= pa.scalar(span.last_us, TIME)]
+        return reduce(and_, known) if known else ds.scalar(True)
+
+    partitions = ds.FileSystemDataset.from_paths(
+        list(map(str, range(len(items)))),
+        schema=_SCANNED,
+        format=ds.ParquetFileFormat(),
+        filesystem=LocalFileSystem(),
+        partitions=[guarantee(span_of(item)) for item in items],
+    )
+    return [items[int(fragment.path)] for fragment in partitions.get_fragments(condition)]

@@ -1,0 +1,58 @@
+"""The audit table's columns: one row an event."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+
+class Row(NamedTuple):
+    """`data`, `metadata`, `changes` and `messages` are JSON. The last three columns are the job's own."""
+
+    thread_id: str
+    seq: int
+    time: int
+    type: str
+    actor: str | None
+    data: bytes | None
+    metadata: bytes | None
+    changes: bytes | None
+    messages: bytes | None
+    scope: str
+    parent: int | None
+    idempotency_key: str | None
+    generation: int
+    segment: int
+    thread_key: str
+    ledger: bytes | None
+
+    @property
+    def size_bytes(self) -> int:
+        texts = len(self.data or b"") + len(self.metadata or b"") + len(self.changes or b"") + len(self.messages or b"")
+        return texts + 2 * len(self.thread_id) + 100
+
+
+TIME = pa.timestamp("us", "UTC")
+DAY_US = 86_400_000_000
+
+_NOT_TEXT = {"time": (TIME, "timestamp"), "ledger": (pa.binary(), "binary")} | dict.fromkeys(
+    ("seq", "parent", "generation", "segment"), (pa.int64(), "long")
+)
+_TYPES = {name: _NOT_TEXT.get(name, (pa.string(), "string")) for name in Row._fields}
+
+SCHEMA = pa.schema([(name, arrow_type) for name, (arrow_type, _) in _TYPES.items()])
+
+DELTA_SCHEMA = {
+    "type": "struct",
+    "fields": [{"name": name, "type": kind, "nullable": True, "metadata": {}} for name, (_, kind) in _TYPES.items()],
+}
+
+WITH_STATISTICS = ["thread_id", "time"]
+"""Statistics outlive the rows that they describe, so no column with content has any."""
+
+
+def to_arrow(rows: Sequence[Row]) -> Any:
+    columns = zip(*rows, strict=True)
+    return pa.table([pa.array(column, field.type) for column, field in zip(columns, SCHEMA, strict=True)], SCHEMA.names)

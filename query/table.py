@@ -1,0 +1,147 @@
+"""One version of the audit table, and what it holds of a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from eventlog import limits
+from eventlog.cache import Cache
+from eventlog.log.head import Head
+from eventlog.log.history import History
+from eventlog.log.names import from_key
+from eventlog.log.objects import Objects
+from eventlog.query import delta
+from eventlog.query.files import DataFile, FileReader
+from eventlog.query.rows import RowMaker
+from eventlog.query.schema import SCHEMA
+
+T = TypeVar("T")
+
+_CACHE_BYTES = 128 * limits.MIB
+_EARLIEST, _LATEST = -(1 << 63), 1 << 63
+
+
+class Mark(NamedTuple):
+    """A thread's last row in the table. Its segment is the watermark: all events up to there are exported."""
+
+    segment: int = 0
+    generation: int = -1
+    time_us: int = _EARLIEST
+    seq: int = 0
+
+
+class Table:
+    """Thread-safe. Reading raises `FileGoneError` once a job has replaced and deleted one of this version's files."""
+
+    def __init__(self, objects: Objects, version: delta.Version, cache: Cache[Any, Any] | None = None) -> None:
+        self.objects = objects
+        self.version = version
+        self._cache: Cache[Any, Any] = cache or Cache(_CACHE_BYTES)  # Of files, which never change.
+
+    @classmethod
+    def load(cls, objects: Objects) -> Table:
+        return cls(objects, delta.load(objects))
+
+    def latest(self) -> Table:
+        version = delta.load(self.objects, self.version)
+        return self if version is self.version else Table(self.objects, version, self._cache)
+
+    @cached_property
+    def files(self) -> list[DataFile]:
+        """The one with the latest row comes first."""
+        return sorted(self.version.files.values(), key=_last_us, reverse=True)
+
+    def files_for(self, keys: Sequence[str]) -> list[DataFile]:
+        """Those that may hold one of these threads, or one between them."""
+        ids = [thread_id for key in keys if (thread_id := from_key(key)) is not None]
+        if len(ids) < len(keys) or not ids:
+            return self.files if keys else []
+        low, high = min(ids), max(ids)
+        return [file for file in self.files if (file.span.first_id or "") <= high and low <= (file.span.last_id or low)]
+
+    def reader(self, file: DataFile) -> FileReader:
+        reader: FileReader | None = self._cache.get(file.path)
+        if reader is None:
+            reader = FileReader(self.objects, file)
+            self._cache.put(file.path, reader, 1000 + 20 * reader.footer_bytes)
+        return reader
+
+    def _groups(self, file: DataFile, thread_id: str | None) -> list[int]:
+        if not file.span.may_hold(thread_id):
+            return []
+        return [group for group, span in enumerate(self.reader(file).spans) if span.may_hold(thread_id)]
+
+    def _marks(self, file: DataFile, group: int) -> dict[str, Mark]:
+        marks: dict[str, Mark] | None = self._cache.get((file.path, group))
+        if marks is None:
+            rows = self.reader(file).read([group], ["thread_key", "segment", "generation", "time", "seq"])
+            rows = rows.set_column(3, "time", rows["time"].cast(pa.int64()))
+            columns = ["segment", "generation", "time", "seq"]
+            last = rows.group_by("thread_key", use_threads=False).aggregate([(name, "max") for name in columns])
+            found = map(Mark, *(last[f"{name}_max"].to_pylist() for name in columns))
+            marks = dict(zip(last["thread_key"].to_pylist(), found, strict=True))
+            self._cache.put((file.path, group), marks, 500 + 300 * len(marks))
+        return marks
+
+    def mark(self, key: str, since_us: int = _EARLIEST) -> Mark:
+        """Files whose rows all precede `since_us` are not searched. The table holds one generation of a thread."""
+        best, thread_id = Mark(), from_key(key)
+        for file in self.files:
+            if _last_us(file) < max(since_us, best.time_us):
+                break
+            for group in self._groups(file, thread_id):
+                best = max(best, self._marks(file, group).get(key, best))
+        return best
+
+    def holds(self, file: DataFile, key: str) -> bool:
+        return any(key in self._marks(file, group) for group in self._groups(file, from_key(key)))
+
+    def rows(self, key: str, columns: Sequence[str] = SCHEMA.names) -> Iterator[Any]:
+        """A thread's rows as Arrow tables, in no order."""
+        wanted, unread = list(dict.fromkeys(["thread_key", *columns])), self.mark(key).seq
+        for file in self.files:
+            if unread <= 0:
+                return
+            for group in self._groups(file, from_key(key)):
+                if key in self._marks(file, group):
+                    rows = self.reader(file).read([group], wanted)
+                    rows = rows.filter(pc.equal(rows["thread_key"], key))
+                    unread -= len(rows)
+                    yield rows.select(list(columns))
+
+    def notes(self, key: str) -> list[tuple[int, bytes]]:
+        tables = (rows.drop_null() for rows in self.rows(key, ["seq", "ledger"]))
+        return sorted(pair for rows in tables for pair in zip(*rows.to_pydict().values(), strict=True))
+
+    def unexported(self, history: History, head: Head, detail: bool = True) -> Unexported:
+        """What the table lacks of a thread as of `head`."""
+        key, layout = history.names.key, history.layout
+        since_us = _EARLIEST
+        if not (layout.covered or head.base):
+            # Most threads in the tail are new, and finding that one has no rows must not take a look at every file.
+            commits = history.commits(1, head.number)
+            since_us = next((commit.entries[0].time_us for _, commit in commits if commit.entries), _LATEST)
+        mark = self.mark(key, since_us)
+        continues = mark.generation == head.generation
+        maker = RowMaker(history, head, (lambda: self.notes(key)) if continues else tuple, detail)
+        return Unexported(mark, max(mark.segment + 1, head.base + 1, layout.first), maker)
+
+
+class Unexported(NamedTuple):
+    mark: Mark
+    first: int  # The first segment to export.
+    maker: RowMaker
+
+
+def _last_us(file: DataFile) -> int:
+    return _LATEST if file.span.last_us is None else file.span.last_us
+
+
+def each(objects: Objects, calls: Sequence[Callable[[], T]]) -> list[T]:
+    """Run calls that each read a thread or a file, side by side where they would wait on a network."""
+    return objects.runtime.fan_out(calls) if objects.store.remote and len(calls) > 1 else [call() for call in calls]
