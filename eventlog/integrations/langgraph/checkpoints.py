@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata, CheckpointTuple
 
 from eventlog.integrations.langgraph import records, transcripts
 from eventlog.integrations.langgraph.codec import Codec
@@ -26,6 +26,10 @@ def config_of(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
 
 def state_update(channels: Mapping[str, Frozen]) -> list[Operation]:
     return [Operation(channel, wire.encode(channel), SET, value) for channel, value in channels.items()]
+
+
+def freeze_writes(codec: Codec, writes: Sequence[tuple[str, Any]]) -> list[tuple[int, str, Frozen]]:
+    return [(WRITES_IDX_MAP.get(name, n), name, codec.freeze(name, value)) for n, (name, value) in enumerate(writes)]
 
 
 def _mapping(fields: Mapping[str, Frozen]) -> Frozen:

@@ -31,6 +31,7 @@ from eventlog.integrations.langgraph.messages import (
     copy_plain,
     measure,
 )
+from eventlog.integrations.langgraph.passthrough import is_standard
 from eventlog.log.journal import Journal
 from eventlog.values import wire
 from eventlog.values.freeze import Encoded
@@ -52,10 +53,6 @@ _LONG_ITEMS = 1000
 _KEYS = ormsgpack.OPT_NON_STR_KEYS
 _SNAPSHOT_PREFIX = b"\x92" + wire.encode(SNAPSHOT)
 _STANDARD = JsonPlusSerializer()
-
-
-def is_standard(serde: SerializerProtocol) -> bool:
-    return type(serde) is JsonPlusSerializer and not getattr(serde, "_custom_unpack_ext_hook", False)
 
 
 class _SerdeError(Exception):

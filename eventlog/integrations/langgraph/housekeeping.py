@@ -113,7 +113,8 @@ def _copy_into(
         transaction.put(CHECKPOINTS + ns, checkpoint_id, record)
         for batches in (values.entries(held.get(WRITES + ns, {}).get(checkpoint_id, wire.EMPTY_MAP)) or {}).values():
             for batch in parts(values, batches):
-                transaction.append(WRITES_EVENT, transfer.freeze(batch), scope=ns, actor=COPY_ACTOR)
+                metadata = records.describe_writes(transaction, ns, values.thaw_all(parts(values, batch)[4::3]))
+                transaction.append(WRITES_EVENT, transfer.freeze(batch), scope=ns, metadata=metadata, actor=COPY_ACTOR)
     for space, found in held.items():
         if not space.startswith((CHECKPOINTS, ANSWERS)):
             for key, piece in found.items():

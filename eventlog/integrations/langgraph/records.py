@@ -14,6 +14,7 @@ from uuid import UUID
 
 import msgspec
 
+from eventlog.integrations.langgraph.codec import snapshot_value
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 from eventlog.values import wire
@@ -210,6 +211,7 @@ def add_writes(
     task_path: str,
     writes: Sequence[tuple[int, str, Frozen]],
     time_us: int | None = None,
+    answers: bool = False,
 ) -> None:
     """An ordinary write is kept only if it is the first at its index. One with a negative index replaces."""
     values, task = transaction.values, _task_piece(task_id)
@@ -225,9 +227,23 @@ def add_writes(
     ]
     if fields:
         data = container([leaf(wire.encode(checkpoint_id)), task, leaf(wire.encode(task_path)), *fields])
-        batch = transaction.append(WRITES_EVENT, data, scope=ns, time_us=time_us).entry.data
+        metadata = describe_writes(transaction, ns, [channel for _, channel, _ in writes], answers)
+        batch = transaction.append(WRITES_EVENT, data, scope=ns, metadata=metadata, time_us=time_us).entry.data
         tasks[task] = values.put_items(False, [*batches, batch])
         transaction.put(WRITES + ns, checkpoint_id, values.put_map(tasks))
+
+
+def describe_writes(transaction: Transaction, ns: str, channels: Sequence[str], answers: bool = False) -> Frozen:
+    """For SQL: the channels that no state will show these writes in, and whether they answer an open interrupt."""
+    held = transaction.values.entries(transaction.root(ns)) or {}
+    unheld = [
+        channel
+        for channel in dict.fromkeys(channels)
+        if not is_own_channel(channel)
+        and ((piece := held.get(wire.encode(channel))) is None or snapshot_value(piece) is not None)
+    ]
+    notes = {key: note for key, note in (("unheld", unheld), ("answers", answers)) if note}
+    return leaf(wire.encode(notes or None))
 
 
 def _task_piece(task_id: str) -> Piece:

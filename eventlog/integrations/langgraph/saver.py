@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -28,7 +27,8 @@ from eventlog.cache import Cache
 from eventlog.errors import ConflictError, InvalidInputError, PrunedError
 from eventlog.integrations._shared import LogOrStore, open_log
 from eventlog.integrations.langgraph import checkpoints, deltas, housekeeping, records, transcripts, visits
-from eventlog.integrations.langgraph.codec import Codec, is_standard
+from eventlog.integrations.langgraph.codec import Codec
+from eventlog.integrations.langgraph.passthrough import is_standard
 from eventlog.integrations.langgraph.records import ANSWERS, CHECKPOINTS, Located, Stored
 from eventlog.integrations.langgraph.visits import Visit
 from eventlog.log.handle import Handle
@@ -227,7 +227,7 @@ class EventLogSaver(BaseCheckpointSaver[str]):
             raise InvalidInputError("Writes belong to a checkpoint, but the config has no checkpoint_id.")
         handle, (run, visit) = self._handle(thread_id), self._visits(config, thread_id, ns)
         codec = Codec(handle.journal, self.serde)
-        frozen = [(WRITES_IDX_MAP.get(c, index), c, codec.freeze(c, value)) for index, (c, value) in enumerate(writes)]
+        frozen = checkpoints.freeze_writes(codec, writes)
         by_channel = {channel: value for _, channel, value in frozen}
         stops = INTERRUPT in by_channel or ERROR in by_channel
         answers = task_id == _NO_TASK and RESUME in by_channel
@@ -237,14 +237,14 @@ class EventLogSaver(BaseCheckpointSaver[str]):
                 run.require_same_thread(transaction)
             elif transaction.generation and not transaction.exists:
                 raise visits.deleted(thread_id)
+            stands = False
             early = visit is run and transaction.record(CHECKPOINTS + ns, checkpoint_id) is None
             if visit is not None and (early or visit.stands_on(transaction, checkpoint_id)):
                 visit.require_unrivalled(transaction)
-                if answers and visit is run:
-                    visit.answer(transaction, checkpoint_id, by_channel[RESUME])
+                stands = answers and visit is run and visit.answer(transaction, checkpoint_id, by_channel[RESUME])
             if stops:
                 transaction.remove(ANSWERS + ns, checkpoint_id)
-            records.add_writes(transaction, ns, checkpoint_id, str(task_id), task_path, frozen)
+            records.add_writes(transaction, ns, checkpoint_id, str(task_id), task_path, frozen, answers=stands)
             if visit is not None:
                 visit.wrote(transaction, checkpoint_id)
 

@@ -122,11 +122,11 @@ class Visit:
             piece = transaction.record(WRITES + self.ns, checkpoint_id)
             self._move(transaction, position._replace(writes=piece))
 
-    def answer(self, transaction: Transaction, checkpoint_id: str, answer: Frozen) -> None:
-        """An answer stands until its run stops. The same one may be given again, as after a crash."""
+    def answer(self, transaction: Transaction, checkpoint_id: str, answer: Frozen) -> bool:
+        """Whether it now stands, which it does until its run stops. The same one may be given again, after a crash."""
         position = self._position(transaction)
         if not position.guarded or position.tip != checkpoint_id or self._stopped_at == checkpoint_id:
-            return
+            return False
         values = transaction.values
         if standing := transaction.record(ANSWERS + self.ns, checkpoint_id):
             if not same(*values.thaw_all([standing, values.put(answer)])):
@@ -138,6 +138,7 @@ class Visit:
                 raise error
         elif any(w.channel == "__interrupt__" for w in records.read_writes(values, position.writes)):
             transaction.put(ANSWERS + self.ns, checkpoint_id, answer)
+        return transaction.record(ANSWERS + self.ns, checkpoint_id) is not None
 
     def stopping(self, checkpoint_id: str) -> None:
         self._stopped_at = checkpoint_id

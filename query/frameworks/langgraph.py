@@ -1,0 +1,163 @@
+"""LangGraph's checkpoints and LangChain's messages, as `EventLogSaver` stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+from uuid import UUID
+
+from eventlog.log.format import Entry
+from eventlog.log.view import Past
+from eventlog.query.shapes import Message, Reading, Recorded, Source, ToolCall, ToolResult, dicts, string, tokens
+from eventlog.values import wire
+
+KEYS = ("type",)
+
+_CHECKPOINT, _WRITES = "langgraph.checkpoint", "langgraph.writes"
+_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "function": "tool", "chat": None}
+_NOT_STATE = ("branch:", "join:", "__pregel_", "__start__", "__interrupt__", "__resume__", "__error")
+_PAGE_EVENTS = 256
+
+
+def decode(tag: str, value: Any) -> Any:
+    if tag.startswith("lc."):
+        return {"type": tag.removeprefix("lc."), **value}
+    match tag:
+        case "lg.object" | "lg.snapshot":
+            return value
+        case "lg.ext":
+            return _extension(*value)
+        case "lg.send":
+            return {"node": value[0], "arg": value[1]}
+        case "lg.overwrite":
+            return {"$overwrite": value}
+        case "lg.serde":
+            return {"$serde": value[0], "value": value[1]}
+        case "lg.entries":
+            return {"$entries": value}
+    return NotImplemented
+
+
+def _extension(code: int, fields: Any) -> Any:
+    """LangGraph spells an object as its module, its class and what to build it from."""
+    if code == 6:
+        return dict(zip(("dtype", "shape", "order", "data"), fields, strict=True))
+    if code > 6:
+        return fields
+    module, name, value = fields[:3]
+    if (module, name) == ("uuid", "UUID"):
+        return str(UUID(value))
+    if (module, name) == ("datetime", "date"):
+        return "{:04}-{:02}-{:02}".format(*value)
+    return str(PurePosixPath(*value)) if module.startswith("pathlib") else value
+
+
+def messages(value: dict[str, Any]) -> list[Message] | None:
+    kind = value["type"]
+    if not isinstance(kind, str) or "content" not in value:
+        return None
+    if kind == "remove":
+        return []
+    kind = kind.removesuffix("MessageChunk").lower()
+    if kind not in _ROLES or (kind in ("tool", "function") and not {"tool_call_id", "name"} & value.keys()):
+        return None
+    role = string(value.get("role")) or ""
+    message = Message(
+        _ROLES[kind] or _ROLES.get(role) or role, value["content"], string(value.get("id")), string(value.get("name"))
+    )
+    if message.role == "tool":
+        failed = value.get("status") == "error"
+        message.tool_results = [ToolResult(string(value.get("tool_call_id")), message.content, message.name, failed)]
+    elif kind == "ai":
+        message.tool_calls = [
+            ToolCall(string(call.get("id")), string(call.get("name")), call.get("args"))
+            for call in dicts(value.get("tool_calls")) + dicts(value.get("invalid_tool_calls"))
+        ]
+        (response,) = dicts([value.get("response_metadata")]) or [{}]
+        usage = value.get("usage_metadata") or response.get("token_usage") or response.get("usage")
+        message.model = string(response.get("model_name") or response.get("model") or response.get("model_id"))
+        message.input_tokens = tokens(usage, "input_tokens", "prompt_tokens")
+        message.output_tokens = tokens(usage, "output_tokens", "completion_tokens")
+    return [message]
+
+
+def reading(event: Recorded) -> Reading | None:
+    if not event.type.startswith("langgraph."):
+        return None
+    metadata, copied = event.metadata or {}, event.actor == "copy_thread"
+    if event.type == _WRITES:
+        return Reading(sources=list(_written(event.data, metadata.get("unheld", ()))), abridge=True, copied=copied)
+    # A DeltaChannel that has left the state since its snapshot was not removed.
+    between_snapshots = metadata.get("counters_since_delta_snapshot") or ()
+    return Reading(hidden=lambda channel: channel in between_snapshots, sources=[], abridge=True, copied=copied)
+
+
+def _written(data: list[Any], unheld: list[str]) -> Iterator[Source]:
+    """A write to a channel that the state holds may restate it, so only messages with an id count there."""
+    for channel, value in zip(data[4::3], data[5::3], strict=True):
+        if channel.startswith(_NOT_STATE):
+            continue
+        if channel in unheld:
+            yield Source(channel, _spelled_out(value) if channel.endswith("messages") else value)
+        else:
+            yield Source(channel, [item for item in dicts(value if type(value) is list else [value]) if item.get("id")])
+
+
+def _spelled_out(value: Any) -> Any:
+    """LangChain also takes a message as a string, or as a role and a string."""
+    if isinstance(value, str):
+        return {"type": "human", "content": value}
+    if isinstance(value, list) and len(value) == 2 and value[0] in ("user", "assistant", *_ROLES):
+        return {"type": "chat", "role": value[0], "content": value[1]}
+    return list(map(_spelled_out, value)) if isinstance(value, list) else value
+
+
+def state(past: Past, seq: int) -> dict[str, Any] | None:
+    """Only the graph's reducer can compute a DeltaChannel, so one shows as its last snapshot and the writes since."""
+    if seq <= past.floor_seq or not past.entry(seq).entry.type.startswith("langgraph."):
+        return None
+    values = past.values
+    pending: dict[str, list[wire.Piece]] = {}
+    chain: list[str] = []
+    parent_id = None
+    shown: dict[str, dict[str, Any]] = {}
+    remaining: set[str] = set()
+    spare = _PAGE_EVENTS  # Writes can land a little before their checkpoint.
+    for entry in _backwards(past, seq):
+        if chain and not (remaining and parent_id) and (spare := spare - 1) < 0:
+            break
+        fields = wire.split_list(values.body(entry.data))
+        checkpoint_id = values.thaw(fields[0])
+        if entry.type == _WRITES:
+            pending.setdefault(checkpoint_id, []).append(entry.data)
+        elif not chain or (remaining and checkpoint_id == parent_id):
+            held = values.fields(entry.root)
+            if not chain:
+                counters = values.thaw(values.fields(entry.metadata).get("counters_since_delta_snapshot", wire.NIL))
+                remaining = set(counters or ()) & values.thaw(fields[3])[1].keys() - held.keys()
+                shown = {channel: {"$snapshot": None, "$writes": [], "from": None} for channel in sorted(remaining)}
+                if not remaining:
+                    return None
+            for channel in remaining & held.keys():
+                shown[channel] |= {"$snapshot": values.thaw(held[channel]), "from": len(chain)}
+            remaining -= held.keys()
+            chain.append(checkpoint_id)
+            parent_id = values.thaw(fields[1])
+    for channel, delta in shown.items():
+        for checkpoint_id in chain[delta.pop("from") : 0 : -1]:
+            batches = values.thaw_all(pending.get(checkpoint_id, ()))
+            for batch in sorted(batches, key=lambda batch: (batch[2], str(batch[1]))):
+                delta["$writes"] += [
+                    value for name, value in zip(batch[4::3], batch[5::3], strict=True) if name == channel
+                ]
+        if channel in remaining and parent_id:
+            delta["$pruned"] = True
+    return {**values.thaw(past.root_at(seq)), **shown} if shown else None
+
+
+def _backwards(past: Past, seq: int) -> Iterator[Entry]:
+    for stop in range(seq, past.floor_seq, -_PAGE_EVENTS):
+        for _, entry in reversed(list(past.entries(max(past.floor_seq, stop - _PAGE_EVENTS) + 1, stop))):
+            if not entry.scope and entry.type in (_CHECKPOINT, _WRITES):
+                yield entry
