@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 from hashlib import sha256
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -29,6 +29,10 @@ CUSTODY, HOLD = "custody", "hold"
 """The record space of `custody.py`, which is never copied to another thread, and the key of a legal hold."""
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+_Time = Annotated[int, msgspec.Meta(ge=0, lt=253_402_300_800_000_000)]  # Up to the year 9999, as `datetime` is.
+
+
 class _Stored(msgspec.Struct, array_like=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     pass
 
@@ -40,11 +44,11 @@ class Entry(_Stored, gc=False):
     """
 
     type: str
-    time_us: int
+    time_us: _Time
     root: Piece
     update: Piece = WHOLE
     data: Piece = NIL
-    back: int = 1
+    back: _Count = 1
     scope: str = ""
     metadata: Piece = NIL
     actor: str | None = None
@@ -61,7 +65,7 @@ class Commit(_Stored, gc=False):
     entries: list[Entry]
     records: list[tuple[str, str, Piece | None]] = []
     thread_id: str | None = None  # In a generation's first commit only.
-    floor: tuple[int, int] | None = None  # Declares this segment number, and its seq, pruned.
+    floor: tuple[_Count, _Count] | None = None  # Declares this segment number, and its seq, pruned.
     deletes: bool = False
     origin: tuple[int, dict[str, tuple[int, Piece]]] | None = None  # A copy that starts pruned: its time and scopes.
 
@@ -79,11 +83,11 @@ class Snapshot(_Stored, gc=False):
     hash: bytes
     writer: bytes
     counter: int
-    seq: int
-    time_us: int
-    generation: int
-    base: int
-    floor: tuple[int, int]
+    seq: _Count
+    time_us: _Time
+    generation: _Count
+    base: _Count
+    floor: tuple[_Count, _Count]
     total_bytes: int
     thread_id: str | None
     scopes: dict[str, tuple[int, Piece]]
@@ -134,7 +138,10 @@ class Block:
         body = _decode(_decode_body, place, payload)
         if not 0 < len(body.commits) == last - first + 1:
             raise CorruptionError(f"{place} is damaged: it holds {len(body.commits)} commits.")
-        return cls(place, first, body.before, body.after, body.commits, payload)
+        block = cls(place, first, body.before, body.after, body.commits, payload)
+        if reduce(chain, block.canonical(), block.before) != block.after:
+            raise CorruptionError(f"{place} is damaged: its commits do not match its hash.")
+        return block
 
     @property
     def size_bytes(self) -> int:
@@ -146,14 +153,11 @@ class Block:
             return self.after
         if number < self.first:
             return self.before
-        return reduce(chain, _split_body(self.payload)[2][: number - self.first + 1], self.before)
+        return reduce(chain, self.canonical()[: number - self.first + 1], self.before)
 
     def canonical(self) -> list[msgspec.Raw]:
-        """Each commit's canonical bytes, checked against the chain."""
-        encoded = _split_body(self.payload)[2]
-        if reduce(chain, encoded, self.before) != self.after:
-            raise CorruptionError(f"{self.place} is damaged: its commits do not match its hash.")
-        return encoded
+        """Each commit's bytes."""
+        return _split_body(self.payload)[2]
 
     def require_link(self, number: int, digest: bytes) -> None:
         if self.hash_after(number) != digest:

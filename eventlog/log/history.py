@@ -222,6 +222,8 @@ class History:
             raise CorruptionError(f"{block.place} lacks a value that a later event cites.") from None
 
     def _fetch_around(self, number: int, layout: Layout) -> Block | Snapshot:
+        if not number:
+            raise self.values.malformed(None, "it cites segment 0")
         if layout.bottom and number < layout.first:
             return self.read_snapshot(layout.bottom)
         layout.complete()

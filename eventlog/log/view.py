@@ -67,7 +67,7 @@ class Past:
     def root_before(self, logged: Logged) -> Piece:
         """The state that the event changed. Empty if it had no parent, or the parent's state was pruned."""
         parent = logged.parent
-        if parent is None:
+        if parent is None or parent < 1:
             return EMPTY_MAP
         if parent > self.floor_seq:
             return self.entry(parent).entry.root

@@ -75,7 +75,11 @@ class Placer(Reader):
             tree.placed = (sharing, piece)
 
     def _node(self, ref: Ref) -> Node:
-        return self.nodes[ref & INDEX_MASK] if ref >= self._first_ref else self._reader.node(ref)
+        if ref < self._first_ref:
+            return self._reader.node(ref)
+        if ref >= self._first_ref + len(self.nodes):
+            raise self.malformed(None, "it cites a node that does not exist")
+        return self.nodes[ref & INDEX_MASK]
 
     def cached(self, ref: Ref) -> Container | None:
         return self._containers.get(ref) if ref >= self._first_ref else self._reader.cached(ref)
@@ -145,7 +149,7 @@ class Placer(Reader):
         key = _content_key(body)
         ref = self._by_content.get(key) or self._sharing.by_content.get(key)
         if ref is None:
-            delta = self._best_delta(mapping, items, len(body))
+            delta = self._best_delta(mapping, items, len(body)) if len(items) <= wire.MOST_COPIED_ITEMS else None
             ref = self._by_content[key] = self._add(delta or body)
             self._learned.add(ref)
             self._containers[ref] = Container(mapping, items, delta.depth if delta else 0)
@@ -161,7 +165,7 @@ class Placer(Reader):
         changes = wire.split_map(self.body(operand))
         if not all(map(wire.is_str, changes)) and (entries := self.entries(base)):
             # 1, 1.0 and True are one key to Python, so each must be spelled as the map already spells it.
-            spelled = dict(zip(self.thaw_all(entries), entries, strict=True))
+            spelled = self.fields(wire.join(True, [key + key for key in entries]))
             operand = self.put_map({spelled.get(self.thaw(key), key): value for key, value in changes.items()})
         return self._operate(wire.MERGE, base, operand)
 
@@ -169,18 +173,18 @@ class Placer(Reader):
         """As `merge`, for string keys, and storing the changes apart from the result only if the base is long."""
         ref = wire.cited(base)
         node = base if ref is None else self.node(ref)
-        if isinstance(node, bytes) and len(node) < _DELTA_FROM_BYTES and wire.is_map(node):
+        if isinstance(node, bytes) and 0 < len(node) < _DELTA_FROM_BYTES and wire.is_map(node):
             return self._merged(node, changes)
         return self._operate(wire.MERGE, base, self.put_map(changes))
 
     def _merged(self, body: bytes, changes: dict[Piece, Piece]) -> Piece:
-        entries = wire.split_map(body)
+        entries = self.entries(body) or {}
         apply_merge(entries, changes)
         return self._intern(wire.join(True, wire.entries(entries)))
 
     def _operate(self, kind: int, base: Piece, operand: Piece) -> Piece | None:
         mapping, ref = kind == wire.MERGE, wire.cited(base)
-        node = base if ref is None else self.node(ref)
+        node = (base if ref is None else self.node(ref)) or self.body(base)
         if isinstance(node, bytes):
             fits, depth = wire.is_map(node) if mapping else wire.is_list(node), 1
         else:
@@ -197,9 +201,7 @@ class Placer(Reader):
             if not due or depth < 2 * len(self.container(ref).items):
                 return wire.cite(self._add(Delta(kind, ref, depth, [operand])))
         if not mapping:
-            return self._intern(
-                wire.join(False, wire.split_list(self.body(base)) + wire.split_list(self.body(operand)))
-            )
+            return self._intern(wire.join(False, [*(self.items(base) or ()), *(self.items(operand) or ())]))
         return self._merged(self.body(base), wire.split_map(self.body(operand)))
 
     def _intern(self, body: bytes) -> Piece:

@@ -18,6 +18,8 @@ Revive = Callable[[str, Any], Any]
 """Builds the object for a tag and its plain data."""
 
 _CONTAINERS_BYTES = 32 * limits.MIB
+_SUSPICIOUS_REFS = 200_000
+_EXPANDED_BYTES = 64 * limits.VALUE_BYTES  # Generous, since `Extend` can grow a channel past any one value.
 _LAST_WRAPPER = int(Ext.MERGE)
 _TAGGED = int(Ext.TAGGED)
 _MALFORMED = (msgspec.MsgspecError, ValueError, TypeError, IndexError, ArithmeticError, RecursionError)
@@ -57,17 +59,21 @@ class Reader:
         return None if piece == wire.NIL else self.thaw_all((piece,), revive)[0]
 
     def thaw_all(self, pieces: Iterable[Piece], revive: Revive = Tagged) -> list[Any]:
-        node_at, latest = self.node, None
+        node_at, latest, followed = self.node, None, 0
+        pieces = list(pieces)
 
         def hook(code: int, payload: memoryview) -> Any:
-            nonlocal latest
+            nonlocal latest, followed
             if code == 0:
+                followed += 1
+                if followed == _SUSPICIOUS_REFS:
+                    self._refuse_blow_up(pieces)
                 latest = ref = int.from_bytes(payload)
                 node = node_at(ref)
                 return decode(node if isinstance(node, bytes) else self.container(ref).body)
             if code == _TAGGED:
                 return revive(*decode(payload))
-            if code <= _LAST_WRAPPER:
+            if code in _WRAPPERS:
                 return _WRAPPERS[code](decode(payload))
             if code not in scalars.READERS:
                 raise FormatError(f"{self.place(latest)} holds a type ({code}) from a newer release; upgrade eventlog.")
@@ -77,12 +83,29 @@ class Reader:
         try:
             return [decode(piece) for piece in pieces]
         except _MALFORMED as error:
-            raise CorruptionError(f"{self.place(latest)} holds a value that cannot be read: {error}") from error
+            raise self.malformed(latest, error) from error
+
+    def _refuse_blow_up(self, pieces: list[Piece]) -> None:
+        """A few nodes that each cite the last one twice can spell more than any memory holds."""
+        sizes: dict[Ref, int] = {}
+        for ref, body in sorted(self.reachable(pieces)):
+            cited = self.refs(body)
+            if any(other >= ref for other in cited):
+                raise ValueError("a node cites a later one")
+            sizes[ref] = len(body) + sum(map(sizes.__getitem__, cited))
+            if sizes[ref] > _EXPANDED_BYTES:
+                raise ValueError(f"it expands past {_EXPANDED_BYTES // limits.MIB} MiB")
 
     def body(self, piece: Piece) -> bytes:
         """The value's own MessagePack, one level deep: what it holds may still be references."""
         ref = wire.cited(piece)
-        return piece if ref is None else self.flat(ref)
+        body = piece if ref is None else self.flat(ref)
+        if not body:
+            raise self.malformed(ref, "it is empty")
+        return body
+
+    def malformed(self, ref: Ref | None, cause: object) -> CorruptionError:
+        return CorruptionError(f"{self.place(ref)} holds a value that cannot be read: {cause}")
 
     def flat(self, ref: Ref) -> bytes:
         node = self.node(ref)
@@ -92,9 +115,12 @@ class Reader:
         """The pieces of a list, or None for any other value. The result is shared: never change it."""
         ref = wire.cited(piece)
         if ref is None:
-            return wire.split_list(piece) if wire.is_list(piece) else None
+            try:
+                return wire.split_list(piece) if wire.is_list(piece) else None
+            except _MALFORMED as error:
+                raise self.malformed(None, error) from error
         node = self.node(ref)
-        if isinstance(node, bytes) and not wire.is_list(node):
+        if node and isinstance(node, bytes) and not wire.is_list(node):
             return None
         found = self.container(ref)
         return None if found.mapping else found.items
@@ -102,14 +128,20 @@ class Reader:
     def entries(self, piece: Piece) -> dict[Piece, Piece] | None:
         """The keys and values of a map as pieces, or None for any other value."""
         body = self.body(piece)
-        return wire.split_map(body) if wire.is_map(body) else None
+        try:
+            return wire.split_map(body) if wire.is_map(body) else None
+        except _MALFORMED as error:
+            raise self.malformed(wire.cited(piece), error) from error
 
     def fields(self, piece: Piece) -> dict[Any, Piece]:
         """A map with its keys thawed and its values left as pieces: a state's channels, say."""
         entries = self.entries(piece)
         if entries is None:
             raise CorruptionError(f"{self.place(wire.cited(piece))} holds another value where a map belongs.")
-        return dict(zip(self.thaw_all(entries), entries.values(), strict=True))
+        try:
+            return dict(zip(self.thaw_all(entries), entries.values(), strict=True))
+        except TypeError as error:
+            raise self.malformed(wire.cited(piece), error) from error
 
     def cached(self, ref: Ref) -> Container | None:
         return self.containers.get(ref)
@@ -125,7 +157,7 @@ class Reader:
             try:
                 found = self._resolve(ref)
             except _MALFORMED as error:
-                raise CorruptionError(f"{self.place(ref)} holds a list or map that cannot be read: {error}") from error
+                raise self.malformed(ref, error) from error
             self.remember(ref, found)
         return found
 
@@ -139,7 +171,7 @@ class Reader:
                 break
             if node.base >= ref:
                 raise ValueError("a delta cites a later node")
-            if node.kind > wire.MERGE:
+            if not wire.COPY <= node.kind <= wire.MERGE:
                 raise FormatError(f"{self.place(ref)} holds an operation from a newer release; upgrade eventlog.")
             chain.append(node)
             ref = node.base
@@ -148,6 +180,8 @@ class Reader:
         items = list(base.items)
         keyed: dict[Piece, Piece] | None = None  # A run of merges works on this, not on `items`.
         for delta in reversed(chain):
+            if delta.kind != wire.COPY and base.mapping != (delta.kind == wire.MERGE):
+                raise ValueError("an operation does not fit its base")
             if delta.kind == wire.MERGE:
                 if keyed is None:
                     keyed = wire.split_map(wire.join(True, items))
@@ -170,7 +204,7 @@ class Reader:
         def hook(code: int, payload: memoryview) -> object:
             if code == 0:
                 found.append(int.from_bytes(payload))
-            elif code <= _LAST_WRAPPER:
+            elif 0 < code <= _LAST_WRAPPER:
                 decode(payload)
             return object()
 
@@ -178,7 +212,7 @@ class Reader:
         try:
             decode(body)
         except _MALFORMED as error:
-            raise CorruptionError(f"{self.place(None)} holds a value that cannot be read: {error}") from error
+            raise self.malformed(None, error) from error
         return found
 
     def reachable(
@@ -224,7 +258,7 @@ def _copy_runs(base: list[bytes], parts: list[Any]) -> list[bytes]:
             items.append(part)
             continue
         count = next(remaining, -1)
-        if part < 0 or count < 0 or part + count > len(base) or len(items) > limits.VALUE_BYTES:
+        if part < 0 or count < 0 or part + count > len(base) or len(items) + count > wire.MOST_COPIED_ITEMS:
             raise ValueError("a run lies outside its base")
         items += base[part : part + count]
     return items

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import msgspec
+
 from eventlog import limits
 from eventlog.cache import Cache
 from eventlog.values import wire
@@ -18,6 +20,12 @@ class Transfer:
         self._done: Cache[Piece, Frozen] = Cache(256 * limits.MIB)
 
     def freeze(self, piece: Piece) -> Frozen:
+        try:
+            return self._freeze(piece)
+        except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
+            raise self._reader.malformed(wire.cited(piece), error) from error
+
+    def _freeze(self, piece: Piece) -> Frozen:
         if b"\xd7\x00" not in piece:
             return piece
         found = self._done.get(piece)
@@ -29,12 +37,12 @@ class Transfer:
 
     def _convert(self, body: bytes) -> Frozen:
         if wire.is_list(body):
-            return container(list(map(self.freeze, wire.split_list(body))))
+            return container(list(map(self._freeze, wire.split_list(body))))
         if wire.is_map(body):
             entries = wire.split_map(body)
-            return container(list(map(self.freeze, entries.values())), list(entries))
+            return container(list(map(self._freeze, entries.values())), list(entries))
         code, payload = wire.unwrap(body) or (Ext.REMOVE, b"")
         if code == Ext.TAGGED:
             tag, inner = wire.split_list(payload)
-            return wrap(code, self.freeze(inner), b"\x92" + tag)
-        return wrap(code, self.freeze(payload)) if code <= Ext.MERGE else leaf(body)
+            return wrap(code, self._freeze(inner), b"\x92" + tag)
+        return wrap(code, self._freeze(payload)) if Ext.REF < code <= Ext.MERGE else leaf(body)

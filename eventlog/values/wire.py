@@ -15,6 +15,9 @@ Ref = int
 INLINE_BYTES = 64
 """A value longer than this becomes a node, so that it can be shared."""
 
+MOST_COPIED_ITEMS = 1 << 24
+"""A longer list is stored flat, so that a short chain of copies cannot spell one of any length."""
+
 INDEX_BITS = 24
 INDEX_MASK = (1 << INDEX_BITS) - 1
 
