@@ -9,4 +9,4 @@ from eventlog.integrations.langgraph.migration import Migration, amigrate, migra
 from eventlog.integrations.langgraph.saver import EventLogSaver
 from eventlog.integrations.langgraph.workflow import as_workflow, current_run
 
-__all__ = ["EventLogSaver", "Migration", "amigrate", "migrate"]
+__all__ = ["EventLogSaver", "Migration", "amigrate", "as_workflow", "current_run", "migrate"]
