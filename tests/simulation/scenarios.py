@@ -1,10 +1,11 @@
 """Which story a seed tells."""
 
+import eventlog.compaction.job
 import eventlog.runs.service  # noqa: F401 - only loaded modules get the simulated clock
-from tests.simulation import runs, threads
+from tests.simulation import audit, runs, threads
 from tests.simulation.world import World
 
-SCENARIOS = {"threads": threads.scenario, "zombies": threads.zombies, "runs": runs.scenario}
+SCENARIOS = {"threads": threads.scenario, "zombies": threads.zombies, "runs": runs.scenario, "audit": audit.scenario}
 
 
 def simulate(seed, scenario=None):

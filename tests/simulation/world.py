@@ -22,6 +22,7 @@ _SIZES = {
     "eventlog.log.seal._COVER_BYTES": 2500,
     "eventlog.log.cursor._REPLAY_RATHER_THAN_RESTORE": 3,
     "eventlog.log.layout._FIRST_PAGE_IN_FOLDER": 3,
+    "eventlog.query.delta._CHECKPOINT_EVERY": 4,
 }
 
 
@@ -33,6 +34,7 @@ class World:
         self.server = Server(self.scheduler, self.truth, remote=self.rng.random() < 0.7)
         self.counts = Counter()
         self.running = True
+        self.afterwards = []  # Checks that need real threads and clocks.
         self._names = itertools.count()
         self._started = []
 
@@ -44,6 +46,8 @@ class World:
             stack.enter_context(self.scheduler.installed())
             self.scheduler.run(lambda: scenario(self))
         self.check()
+        for check in self.afterwards:
+            check()
         return self.counts + self.server.faults + Counter(zombies=self.truth.zombies)
 
     def _logged(self, record):
