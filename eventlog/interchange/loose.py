@@ -99,7 +99,7 @@ class Writer:
         transaction.append(
             "message",
             update=freezer.update({"messages": Extend([self._series.items[index]])}),
-            metadata=freezer.freeze(fields or None, "the conversation's fields"),
+            metadata=freezer.freeze({"conversation": fields} if fields else None, "metadata"),
         )
 
 

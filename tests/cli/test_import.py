@@ -77,7 +77,7 @@ def test_each_past_state_is_a_prefix_and_fields_are_kept(load, store_url, monkey
     assert thread_id.startswith("chats-0001-")
     assert [thread.state(at=k)["messages"] for k in range(1, 7)] == [B[:k] for k in range(1, 7)]
     assert [event.type for event in thread.events()] == ["message"] * 6
-    assert next(thread.events()).metadata == {"task_id": 7, "info": {"reward": 1.0}}
+    assert next(thread.events()).metadata["conversation"] == {"task_id": 7, "info": {"reward": 1.0}}
     assert thread._past().number == 1
 
 
@@ -107,14 +107,14 @@ def test_a_grown_conversation_adds_only_its_new_messages(load, folder_url):
     assert (grown["threads_created"], grown["events_added"]) == (0, 5)
     assert load([{"messages": B[:1], "cost": 1}])["events_added"] == 0
     thread = EventLog(folder_url).thread(grown["threads"][0])
-    assert [event.metadata for event in thread.events(1, 3)] == [{"cost": 1}, {"cost": 2}, {}]
+    assert [event.metadata.get("conversation") for event in thread.events(1, 3)] == [{"cost": 1}, {"cost": 2}, None]
     moved = load([{"messages": chat("c")}, {"messages": chat("a", 5)}, {"messages": B, "cost": 2}])
     assert (moved["threads_created"], moved["events_added"]) == (1, 5)
 
 
 def test_a_wrapper_is_kept_but_does_not_make_its_conversations_new(load, folder_url):
     (thread_id,) = load({"count": 1, "page": {"size": 9, "rows": [{"log": A}]}})["threads"]
-    assert next(EventLog(folder_url).thread(thread_id).events()).metadata == {
+    assert next(EventLog(folder_url).thread(thread_id).events()).metadata["conversation"] == {
         "file_fields": {"count": 1, "page": {"size": 9}}
     }
     assert load({"count": 2, "page": {"size": 9, "rows": [{"log": A}, {"log": B}]}})["events_added"] == len(B)
@@ -199,3 +199,9 @@ def test_a_gzip_bomb_is_refused_early(cli, tmp_path):
 def test_standard_input(cli, folder_url):
     subprocess.run([sys.executable, "-m", "eventlog", "import", "-"], input=gzip.compress(GOOD), check=True)
     assert conversations(folder_url) == [A]
+
+
+def test_other_fields_add_no_messages_to_sql(load, folder_url):
+    load({"messages": B, "examples": A, "last": {"role": "user", "content": "not a turn"}})
+    rows = EventLog(folder_url).sql("select content from messages order by seq").fetchall()
+    assert rows == [(message["content"],) for message in B]

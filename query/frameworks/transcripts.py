@@ -1,0 +1,10 @@
+"""Conversations from `eventlog import`. Their other fields may hold examples or drafts, which are not turns."""
+
+from __future__ import annotations
+
+from eventlog.query.shapes import Reading, Recorded
+
+
+def reading(event: Recorded) -> Reading | None:
+    imported = event.type == "message" and event.data is None and list(event.metadata or ()) == ["conversation"]
+    return Reading(sources=[]) if imported else None
