@@ -74,7 +74,7 @@ class Worker:
         self._lease_s = leases.check_duration(lease_s)
         self._workflows = _by_name(workflows)
         self._deferred: dict[str, Later] = {}
-        self._suspect: str | None = None
+        self._suspect: Handle | None = None
         self._lock = threading.Lock()
 
     def poll(self) -> list[Hint]:
@@ -112,7 +112,7 @@ class Worker:
             return False
         handle, began = Handle(self._tenant, thread_id), self.objects.runtime.stamp()
         try:
-            found = handle.commit(lambda transaction: self._take(transaction, thread_id, hint), past_lease=True)
+            found = handle.commit(lambda transaction: self._take(transaction, handle, hint), past_lease=True)
             if isinstance(found, Later):
                 self.defer(hint, found)
                 return False
@@ -130,14 +130,14 @@ class Worker:
             return False
         finally:
             with self._lock:
-                self._suspect = None if self._suspect == hint.name else self._suspect
+                self._suspect = None if self._suspect is handle else self._suspect
 
     def defer(self, hint: Hint, later: Later) -> None:
         with self._lock:
             if len(self._deferred) < _DEFERRED_KEPT or hint.name in self._deferred:
                 self._deferred[hint.name] = later
 
-    def _take(self, transaction: Transaction, run_id: str, hint: Hint) -> Taken | Later | None:
+    def _take(self, transaction: Transaction, handle: Handle, hint: Hint) -> Taken | Later | None:
         """None if there is nothing to drive."""
         state, now_us = records.read_state(transaction), transaction.now_us
         now_s = now_us / 1e6
@@ -159,9 +159,9 @@ class Worker:
         state.crashes += crashed
         if state.crashes >= CRASH_LIMIT:
             state.error_class, state.error = "WorkerLost", f"{state.crashes} workers in a row died while running it."
-            lifecycle.move(transaction, run_id, state, "needs_attention", "crash", self.name)
+            lifecycle.move(transaction, handle.thread_id, state, "needs_attention", "crash", self.name)
             return None
-        if state.crashes >= _SUSPECT_CRASHES and not self._admit_suspect(hint):
+        if state.crashes >= _SUSPECT_CRASHES and not self._admit_suspect(handle):
             return Later(now_s + 1, True)
         _note_staleness(transaction, state, workflow)
         spent, state.spent_hints = state.spent_hints, []
@@ -187,11 +187,11 @@ class Worker:
             return Later(min(expires_s, now_s + 1), True, lease.expires_us)
         return Later(expires_s, False, lease.expires_us)
 
-    def _admit_suspect(self, hint: Hint) -> bool:
+    def _admit_suspect(self, handle: Handle) -> bool:
         """One at a time, so that the runs that died beside a deadly one are not parked with it."""
         with self._lock:
-            self._suspect = self._suspect or hint.name
-            return self._suspect == hint.name
+            self._suspect = self._suspect or handle
+            return self._suspect is handle
 
     def _workflow_for(self, state: State) -> Workflow | None:
         versions = self._workflows.get(state.workflow, [])

@@ -1,0 +1,81 @@
+import asyncio
+import time
+
+import pytest
+
+from eventlog import ConflictError, EventLog, workflow
+from tests.runs.support import wait_for
+
+
+def test_only_the_holder_writes(store_url):
+    log = EventLog(store_url)
+    thread = log.thread("t")
+    with thread.lease():
+        assert thread.checkpoint({"a": 1}).seq == 1
+        for other in (log.thread("t"), EventLog(store_url).thread("t")):
+            assert other.state() == {"a": 1}
+            for write in (lambda t: t.append("x"), lambda t: t.checkpoint({}), lambda t: t.delete()):
+                with pytest.raises(ConflictError, match="leased"):
+                    write(other)
+            with pytest.raises(ConflictError), other.lease():
+                pass
+        with pytest.raises(ConflictError), thread.lease():
+            pass
+        thread.append("still mine")
+    assert (other.append("x").seq, thread.append("y").seq) == (3, 4)
+
+
+@pytest.mark.parametrize("takes_lease", [True, False])
+def test_a_lapsed_holder_is_fenced_once_another_has_written(world, takes_lease):
+    thread, other = world.log.thread("t"), world.new_log().thread("t")
+    with thread.lease(10):
+        world.now_s += 11
+        thread.append("late, but nobody came")
+        world.now_s += 11
+        if takes_lease:
+            with other.lease():
+                pass
+        else:
+            other.append("mine now")
+        with pytest.raises(ConflictError, match="lapsed"):
+            thread.append("too late")
+    assert "too late" not in [event.type for event in other.events()]
+
+
+def test_heartbeats_use_no_seq_and_end_with_the_block(folder_url):
+    thread = EventLog(folder_url).thread("t")
+
+    async def hold():
+        async with thread.alease(0.1):
+            await asyncio.to_thread(wait_for, lambda: thread._past().number > 4)
+
+    asyncio.run(hold())
+    assert EventLog(folder_url).thread("t").append("x").seq == 1
+    number = thread._past().number
+    time.sleep(0.2)
+    assert thread._past().number == number
+
+
+def test_a_running_run_refuses_other_writers_but_takes_signals(world):
+    @workflow
+    def flow(run):
+        def inside():
+            with pytest.raises(ConflictError, match="leased"):
+                world.log.thread("r").append("intruder")
+            world.log.run("r").signal("go", 5)
+            run.thread.append("mine", update={"stage": "a"})
+
+        run.step("s", inside)
+        return run.signal("go")
+
+    assert (world.run(flow).result(0), world.log.thread("r").state()) == (5, {"stage": "a"})
+
+
+def test_a_worker_waits_for_someone_who_leased_the_runs_thread(world):
+    flow = workflow(lambda run: run.signal("go"))
+    run, thread = world.run(flow), world.log.thread("r")
+    with thread.lease():
+        run.signal("go")
+        assert world.work(flow) == 0
+        thread.append("repair")
+    assert world.work(flow) == 1
