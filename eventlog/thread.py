@@ -185,10 +185,21 @@ class Thread:
 
         return self._read(read)
 
-    def fork(self, thread_id: str, at: At = None) -> Thread:
-        """Start a new thread from this one's state. Its first event, `fork`, records where it came from."""
+    def fork(
+        self, thread_id: str, at: At = None, *, update: Mapping[str, Any] | None = None, actor: str | None = None
+    ) -> Thread:
+        """Start a new thread from this one's state. Its first event, `fork`, records where it came from.
+
+        `update` edits that state in the same commit, as the event `fork.edited`.
+        """
         fork = Thread(Handle(self._handle.tenant, thread_id))
-        fork._saw(self._read(lambda past: forks.fork(self._handle, past, _seq(past, at), fork._handle)))
+        edit = Draft(fork._handle.journal.freezer, "fork.edited", None, update, actor, None, None, None)
+
+        def then(transaction: Transaction) -> None:
+            if update:
+                edit.add_to(transaction, fork.id)
+
+        fork._saw(self._read(lambda past: forks.fork(self._handle, past, _seq(past, at), fork._handle, then, actor)))
         return fork
 
     def delete(self) -> None:
@@ -307,8 +318,10 @@ class Thread:
     async def adiff(self, before: int | datetime, after: At = None) -> list[Change]:
         return await off_loop(self.diff, before, after)
 
-    async def afork(self, thread_id: str, at: At = None) -> Thread:
-        return await off_loop(self.fork, thread_id, at)
+    async def afork(
+        self, thread_id: str, at: At = None, *, update: Mapping[str, Any] | None = None, actor: str | None = None
+    ) -> Thread:
+        return await off_loop(self.fork, thread_id, at, update=update, actor=actor)
 
     async def adelete(self) -> None:
         await off_loop(self.delete)

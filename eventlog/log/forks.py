@@ -15,7 +15,12 @@ from eventlog.values.wire import Piece
 
 
 def fork(
-    source: Handle, past: Past, seq: int, target: Handle, then: Callable[[Transaction], None] | None = None
+    source: Handle,
+    past: Past,
+    seq: int,
+    target: Handle,
+    then: Callable[[Transaction], None] | None = None,
+    actor: str | None = None,
 ) -> Piece:
     """Returns the new thread's state. `then` adds to the same commit."""
     if not past.seq:
@@ -39,7 +44,7 @@ def fork(
     def build(transaction: Transaction) -> Piece:
         require_empty(transaction.seq)
         inherit(transaction)
-        transaction.append("fork", origin, update=update, whole=True)
+        transaction.append("fork", origin, update=update, whole=True, actor=actor)
         if then is not None:
             then(transaction)
         return transaction.root()
