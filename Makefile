@@ -15,7 +15,7 @@ RUNTIME := .venv/.runtime-installed
 DEV := .venv/.dev-installed
 endif
 
-.PHONY: demo test test-crewai lint typecheck format install services
+.PHONY: demo test simulate torture test-crewai lint typecheck format install services
 
 demo: $(RUNTIME)
 	$(BIN)/eventlog demo
@@ -25,6 +25,12 @@ test: $(DEV) $(CREWAI)
 
 test-crewai: $(CREWAI)
 	$(CREWAI_PYTHON) -m pytest tests/adapters/test_crewai.py $(PYTEST_ARGS)
+
+simulate: $(DEV)
+	$(BIN)/python -m tests.simulation --seeds 10000
+
+torture: $(DEV)
+	$(BIN)/python -m tests.torture
 
 lint: $(DEV)
 	$(BIN)/ruff check .

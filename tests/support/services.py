@@ -42,8 +42,8 @@ def free_port():
 
 
 @contextmanager
-def run_minio():
-    """A real MinIO with an empty data folder."""
+def run_minio(data=None, port=None):
+    """A real MinIO, by default with an empty data folder on a free port. It ends by `kill -9`."""
     binary = find_service("minio")
     if binary is None:
         raise FileNotFoundError("minio is not installed; `make services` installs it")
@@ -58,9 +58,10 @@ def run_minio():
 
         def command(port):
             address = f"127.0.0.1:{port}"
-            return [binary, "server", "--quiet", "--address", address, "--certs-dir", f"{folder}/c", f"{folder}/data"]
+            options = ["--quiet", "--address", address, "--certs-dir", f"{folder}/c"]
+            return [binary, "server", *options, data or f"{folder}/data"]
 
-        with _serve(command, settings, "/minio/health/cluster") as endpoint:
+        with _serve(command, settings, "/minio/health/cluster", port) as endpoint:
             yield endpoint
 
 
@@ -96,11 +97,11 @@ def new_bucket(endpoint):
 
 
 @contextmanager
-def _serve(command, settings, health_path):
+def _serve(command, settings, health_path, fixed_port=None):
     environment = {**os.environ, **OFFLINE_ENVIRONMENT, **settings}
     with tempfile.TemporaryFile() as output:
         for _ in range(START_ATTEMPTS):  # Another process may take the port first.
-            port = free_port()
+            port = fixed_port or free_port()
             process = subprocess.Popen(
                 command(port), env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
