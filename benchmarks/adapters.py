@@ -14,6 +14,7 @@ from tests.support.environment import go_offline
 
 ADAPTERS = [framework for framework in DISTRIBUTIONS if framework != "langgraph"]
 GROWTH_TARGET = 5
+STEPS = dict.fromkeys(DISTRIBUTIONS, 25) | {"crewai": 8}  # CrewAI's own store would take gigabytes at 100.
 
 
 def folder_bytes(folder):
@@ -40,21 +41,23 @@ def _cells(small_bytes, large_bytes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("frameworks", nargs="*", default=ADAPTERS)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int)
     arguments = parser.parse_args()
     go_offline()
-    steps, missed = arguments.steps, False
-    sizes = f"{steps} steps | {4 * steps} steps | Growth"
-    print(f"| Adapter | {sizes} (target: {GROWTH_TARGET}x or less) | Its own store | {sizes} |\n{'|---' * 8}|")
+    missed, sizes = False, "N steps | 4N steps | Growth"
+    print(f"| Adapter | N | {sizes} (target: {GROWTH_TARGET}x or less) | Its own store | {sizes} |\n{'|---' * 9}|")
     for framework in arguments.frameworks:
+        if framework not in DISTRIBUTIONS:
+            parser.error(f"choose from {', '.join(ADAPTERS)}")
         if interpreter(framework) is None:
             print(f"| `{framework}` | not installed |")
             continue
+        steps = arguments.steps or STEPS[framework]
         with tempfile.TemporaryDirectory() as scratch:
             ours = measure(framework, steps, scratch)
             (own_store,) = call(framework, ("OWN_STORE",))
             own = _cells(*measure(framework, steps, scratch, "run_own")) if own_store else "| |"
-        print(f"| `{framework}` | {_cells(*ours)} | {own_store or 'none'} | {own} |", flush=True)
+        print(f"| `{framework}` | {steps} | {_cells(*ours)} | {own_store or 'none'} | {own} |", flush=True)
         missed |= ours[1] > GROWTH_TARGET * ours[0]
     return int(missed)
 

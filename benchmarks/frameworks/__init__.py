@@ -4,7 +4,6 @@ At every step the scripted model calls the tool `lookup` once, which returns `pa
 reports `INPUT_TOKENS` and `OUTPUT_TOKENS`. A module has:
 
     OWN_STORE                what `run_own` keeps its state in, or None if the framework has no store
-    VIEWS                    which of "messages", "tool_calls" and "tokens" the framework hands over readably
     run(store, steps)        runs the agent on eventlog, and returns how many times the model was called
     run_own(folder, steps)   runs it on the framework's own store, in an empty folder
 """

@@ -12,7 +12,6 @@ from benchmarks.frameworks import INPUT_TOKENS, OUTPUT_TOKENS, page
 from eventlog.integrations.adk import EventLogSessionService
 
 OWN_STORE = "`SqliteSessionService`"
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 class Scripted(BaseLlm):

@@ -11,7 +11,6 @@ from eventlog import EventLog
 from eventlog.integrations.openai_agents import EventLogSession
 
 OWN_STORE = "`SQLiteSession`"
-VIEWS = ["messages", "tool_calls", "tokens"]
 USAGE = Usage(
     requests=1, input_tokens=INPUT_TOKENS, output_tokens=OUTPUT_TOKENS, total_tokens=INPUT_TOKENS + OUTPUT_TOKENS
 )

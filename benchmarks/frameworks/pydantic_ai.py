@@ -8,7 +8,6 @@ from eventlog import EventLog, workflow
 from eventlog.integrations.pydantic_ai import EventLogDurability
 
 OWN_STORE = None
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 def reply(messages, info):

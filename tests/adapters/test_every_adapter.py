@@ -9,6 +9,7 @@ import pytest
 from benchmarks.adapters import ADAPTERS, GROWTH_TARGET, measure
 from benchmarks.frameworks import PROJECT
 from eventlog import EventLog
+from eventlog.cli import main
 from tests.adapters.support import require_framework
 from tests.support.services import require_service
 
@@ -29,12 +30,18 @@ def require(framework):
 
 
 @each_adapter
-def test_the_example_resumes_after_a_kill(framework, folder_url):
+def test_the_example_resumes_after_a_kill_and_leaves_its_history(framework, folder_url, capsys):
     command = [require(framework), str(PROJECT / "examples" / f"resume_{framework}.py"), folder_url]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "no finished work was repeated" in result.stdout
-    assert EventLog(folder_url).threads()
+
+    rows = EventLog(folder_url).sql("select thread_id, list(distinct type) from events group by all").fetchall()
+    assert rows
+    for thread_id, types in rows:
+        assert main(["log", thread_id, "--store", folder_url]) == 0
+        printed = capsys.readouterr().out
+        assert all(type in printed for type in types)
 
 
 @each_adapter
