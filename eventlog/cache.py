@@ -40,8 +40,8 @@ class Cache(Generic[K, V]):
         if self._young_bytes + size_bytes > self._limit_bytes // 2:
             self._old, self._old_bytes = self._young, self._young_bytes
             self._young, self._young_bytes = {}, 0
-        if key not in self._young:
-            self._young_bytes += size_bytes
+        replaced = self._young.get(key)
+        self._young_bytes += size_bytes - replaced[1] if replaced else size_bytes
         self._young[key] = (value, size_bytes)
 
     def among(self, keys: Iterable[K]) -> list[V]:

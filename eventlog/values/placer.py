@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 
 from eventlog import limits
@@ -221,11 +221,18 @@ class Placer(Reader):
         self.nodes.append(node)
         return self._first_ref + len(self.nodes) - 1
 
-    def _best_delta(self, mapping: bool, items: list[bytes], flat_bytes: int) -> Delta | None:
+    def _bases(self, items: list[bytes]) -> Iterator[Ref]:
+        """Likeliest first. Most lists only grow, so the latest one with the same first item saves searching."""
+        likely = self._anchors.get(items[0]) or self._sharing.anchors.get(items[0])
+        if likely is not None and len(base := self.container(likely).items) <= len(items) <= len(base) + 8:
+            yield likely
         candidates = {self._anchors[item] for item in self._anchors.keys() & items}
         candidates.update(self._sharing.anchors.among(items))
+        yield from sorted(candidates, reverse=True)[:_BASES_TRIED]
+
+    def _best_delta(self, mapping: bool, items: list[bytes], flat_bytes: int) -> Delta | None:
         best, best_bytes = None, flat_bytes * 3 // 4
-        for ref in sorted(candidates, reverse=True)[:_BASES_TRIED]:
+        for ref in self._bases(items):
             base = self.container(ref)
             if base.mapping != mapping:
                 continue

@@ -1,0 +1,8 @@
+from eventlog.cache import Cache
+
+
+def test_an_entry_that_grows_counts_at_its_new_size():
+    cache = Cache(10_000)
+    for size_bytes in (10, 1000, 400):
+        cache.put("key", "value", size_bytes)
+        assert cache.size_bytes == size_bytes
