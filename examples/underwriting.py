@@ -120,22 +120,32 @@ class Workers:
         self.command = [sys.executable, "-m", "eventlog", "worker", os.path.abspath(__file__), "--store", store]
         self.command += ["--tenant", tenant, "--lease", str(LEASE_S), "--poll", "0.2", "--concurrency", "3"]
         self.environment = os.environ | {"BANK_PORT": str(bank.server_port)}
+        self.working, self.blows = set(), Counter()
         self.processes = [self.start() for _ in range(3)]
-        self.blows = Counter()
 
     def start(self):
-        return subprocess.Popen(self.command, env=self.environment, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(self.command, env=self.environment, stderr=subprocess.PIPE, text=True)
+        threading.Thread(target=self.listen, args=(process,), daemon=True).start()
+        return process
+
+    def listen(self, process):
+        """Only workers that have got going are hit, or a slow machine would do nothing but start them."""
+        with process.stderr:
+            for line in process.stderr:
+                if line.startswith("Run "):
+                    self.working.add(process)
 
     def disturb(self, rng, done):
         thaw_at = {}
-        while not done.wait(rng.uniform(0.5, 1.5)):
+        while not done.wait(rng.uniform(0.1, 0.6)):
             for process in [process for process, when in thaw_at.items() if when < time.monotonic()]:
                 process.send_signal(signal.SIGCONT)
                 del thaw_at[process]
             index = rng.randrange(len(self.processes))
             process = self.processes[index]
-            if process in thaw_at:
+            if process in thaw_at or process not in self.working:
                 continue
+            self.working.remove(process)
             if rng.random() < 0.6 or thaw_at:
                 process.kill()
                 process.wait()
