@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec import Raw
 
-from eventlog import limits
+from eventlog import limits, telemetry
 from eventlog.cache import Cache
 from eventlog.errors import ConflictError, InvalidInputError, OutcomeUnknownError
 from eventlog.log.cursor import Cursor
@@ -131,7 +131,7 @@ class Journal:
 
     def _lead(self, group: list[_Call], own: _Call) -> None:
         try:
-            with self._lock:
+            with self._lock, telemetry.span("commit"):
                 self._commit_group(group)
         except BaseException as error:
             failure = error if isinstance(error, Exception) else OutcomeUnknownError("The write was interrupted.")
@@ -220,7 +220,9 @@ class Journal:
         stamp = objects.runtime.stamp()
         if not cursor.send(name, block, objects.wrap(name, payload)):
             self._streak = 0
+            telemetry.count("lost_races")
             return False
+        telemetry.count("commits")
         self._last_sent = (objects.runtime.stamp(), objects.runtime.age_s(stamp))
         transaction.values.publish()
         self._shared_to = number
