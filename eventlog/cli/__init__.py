@@ -15,6 +15,7 @@ COMMANDS: dict[str, str] = {
     "export": "files:export",
     "sql": "sql:sql",
     "audit": "audit:audit",
+    "ui": "ui:ui",
     # Writing
     "append": "write:append",
     "import": "files:import_files",

@@ -1,0 +1,47 @@
+"""The command that serves the web console."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, StoreOption, TenantOption
+from eventlog.errors import EventLogError
+from eventlog.front import EventLog
+
+DEFAULT_PORT = 8765
+_EXTRA = ("fastapi", "jinja2", "markupsafe", "starlette", "uvicorn")
+
+
+def ui(
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = DEFAULT_PORT,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Look, but change nothing.")] = False,
+) -> None:
+    """Serve the web console on this machine, and print its address."""
+    try:
+        from eventlog.ui.server import Server
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _EXTRA:
+            raise
+        raise EventLogError(
+            'The console needs the "ui" extra. In a clone of eventlog, run: pip install ".[ui]"'
+        ) from None
+    log = EventLog(store, tenant=tenant, read_only=read_only)
+    objects = log._tenant.objects
+    if objects.exists():
+        objects.keyring()  # A wrong key is an error now, not on every page.
+    else:
+        output.note(f"{objects.store.url} has no log for tenant {tenant!r} yet. Check --store and --tenant.")
+    server = Server(log, port)
+    output.line(server.address)
+    sys.stdout.flush()
+    output.note(f"Whoever has this address can {'read' if read_only else 'read and approve'}. Ctrl-C stops it.")
+    with suppress(KeyboardInterrupt):
+        server.run()
+    log.close()

@@ -1,0 +1,1 @@
+"""The web console that `eventlog ui` serves. It needs the `ui` extra, and offers no Python interface."""

@@ -1,0 +1,124 @@
+"""Messages as a conversation, with each tool call beside its result."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from eventlog.ui import gateway
+from eventlog.ui.folding import Link, is_list
+from eventlog.ui.gateway import Message, ToolResult
+from eventlog.ui.site import Site
+
+PAGE_MESSAGES = 40
+_CHANNELS_SEARCHED = 50
+
+_RECORDED = """
+SELECT seq, role, content, name, message, count(*) OVER () AS total
+FROM messages WHERE thread_id = $id AND seq <= $at
+ORDER BY seq DESC, position DESC LIMIT $limit OFFSET $offset
+"""
+
+
+@dataclass
+class Call:
+    id: str | None
+    name: str | None
+    arguments: Any = None
+    asked: bool = True  # False for a result whose call is on another page.
+    answer: ToolResult | None = None
+    answer_link: str = ""
+    new: bool = False
+
+
+@dataclass
+class Turn:
+    message: Message
+    text: str
+    link: str
+    new: bool
+    other_blocks: int
+    calls: list[Call]
+
+
+@dataclass
+class Conversation:
+    turns: list[Turn] = field(default_factory=list)
+    total: int = 0
+    channel: str | None = None  # None if it was put together from events.
+
+    def add(self, message: Message, link: str, new: bool) -> None:
+        calls = [Call(call.id, call.name, parsed(call.arguments)) for call in message.tool_calls]
+        for result in message.tool_results:
+            call = self._unanswered(result)
+            if call is None:
+                calls.append(call := Call(result.id, result.name, asked=False))
+            call.answer, call.answer_link, call.new = result._replace(result=parsed(result.result)), link, new
+        is_result = message.role == "tool" and bool(message.tool_results)
+        text = "" if is_result else gateway.text_of(message.content) or ""
+        others = 0 if is_result or message.content is None else _blocks_without_text(message)
+        if text or calls or others or not message.tool_results:
+            self.turns.append(Turn(message, text, link, new, others, calls))
+
+    def _unanswered(self, result: ToolResult) -> Call | None:
+        waiting = (call for turn in reversed(self.turns) for call in turn.calls if call.answer is None)
+        return next((call for call in waiting if (call.id or call.name) == (result.id or result.name)), None)
+
+
+def _blocks_without_text(message: Message) -> int:
+    blocks = message.content if isinstance(message.content, list) else [message.content]
+    without = sum(isinstance(block, dict) and not isinstance(block.get("text"), str) for block in blocks)
+    return max(0, without - len(message.tool_calls) - len(message.tool_results))
+
+
+def parsed(value: Any) -> Any:
+    """Tools often speak JSON inside a string."""
+    if isinstance(value, str) and value[:1] in ("{", "["):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def messages_in(value: Any) -> list[Message]:
+    if not isinstance(value, Mapping):
+        return []
+    return [message for message in gateway.messages(gateway.whole(value)) or [] if message.role]
+
+
+def channels_of(state: Mapping[str, Any]) -> list[str]:
+    """The channels that hold a list of messages, `messages` first."""
+    lists = ((name, value) for name, value in islice(state.items(), _CHANNELS_SEARCHED) if is_list(value) and value)
+    found = [name for name, value in lists if messages_in(value[-1]) or messages_in(value[0])]
+    return sorted(found, key=lambda name: name != "messages")
+
+
+def from_state(state: Mapping[str, Any], channel: str, page: int, link: Link, new: set[Any]) -> Conversation:
+    """Page 1 is the latest. `new` holds the paths that the event being looked at added or changed."""
+    items = state[channel]
+    conversation = Conversation(total=len(items), channel=channel)
+    stop = max(0, len(items) - (page - 1) * PAGE_MESSAGES)
+    for index in range(max(0, stop - PAGE_MESSAGES), stop):
+        item = items[index]
+        for message in messages_in(item) or [Message("other", gateway.cell(gateway.whole(item)))]:
+            conversation.add(message, link((channel, index), 0), (channel, index) in new)
+    return conversation
+
+
+def from_events(site: Site, thread_id: str, at: int, page: int, link: Callable[[int], str]) -> Conversation:
+    """For frameworks that keep their messages in events, or deep in the state."""
+    window = {"limit": PAGE_MESSAGES, "offset": (page - 1) * PAGE_MESSAGES}
+    rows = site.rows(_RECORDED, {"id": thread_id, "at": at, **window})
+    conversation, previous = Conversation(total=rows[0]["total"] if rows else 0), None
+    for row in reversed(rows):
+        found = messages_in(json.loads(row["message"] or "null"))
+        if len(found) > 1 and previous == (row["seq"], row["message"]):
+            continue  # One stored value that holds several messages has a row for each.
+        previous = (row["seq"], row["message"])
+        for message in found or [Message(row["role"], row["content"], name=row["name"])]:
+            conversation.add(message, link(row["seq"]), row["seq"] == at)
+    return conversation

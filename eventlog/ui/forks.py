@@ -1,0 +1,124 @@
+"""Editing a past state, and forking from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Response
+
+from eventlog import ConflictError, PrunedError, Remove
+from eventlog.ui import gateway
+from eventlog.ui.gateway import Browser, InvalidInputError
+from eventlog.ui.site import Site, TheSite, ThreadId, WritingForm, run_info
+from eventlog.ui.text import editable
+from eventlog.ui.threads import Count
+from eventlog.ui.timeline import RUN_SCOPE
+
+router = APIRouter()
+
+_EDITED_ITEMS = 300
+_EDITED_CHARS = 300_000
+_RESULT_EVENTS = 200
+_RESULT_TYPES = ("step.completed", "step.inherited", "step.edited")
+_NAMES_TRIED = 20
+
+
+class _Draft:
+    """What the form offers for editing. It is worked out anew, and the same, when the form comes back."""
+
+    def __init__(self, site: Site, thread_id: str, seq: int, everything: bool) -> None:
+        self.thread, self.handle = site.log.thread(thread_id), site.log.run(thread_id)
+        self.run, browser = run_info(self.handle), site.browse(thread_id)
+        self.generation = browser.generation
+        self.is_graph = browser.first_seq <= seq and browser.event(seq).type.startswith("langgraph.")
+        self.carried: list[str] = []  # Channels that are too large to edit in passing.
+        self.parts: dict[str, Any] = {"state": self._state(browser, seq, everything)}
+        if self.run is not None:
+            self._add_run(seq, browser.first_seq)
+
+    def _state(self, browser: Browser, seq: int, everything: bool) -> dict[str, Any]:
+        state = {}
+        for channel, size in browser.channel_lengths(seq).items():
+            if everything or size <= _EDITED_ITEMS:
+                value = browser.exact_channel(seq, channel)
+                if everything or len(gateway.dumps(value)) <= _EDITED_CHARS:
+                    state[channel] = value
+                    continue
+            self.carried.append(channel)
+        return state
+
+    def _add_run(self, seq: int, first_seq: int) -> None:
+        try:
+            start = next(self.thread.events(end=first_seq + _RESULT_EVENTS, type="run.started"), None)
+        except PrunedError:
+            start = None
+        if start is not None and start.scope == RUN_SCOPE:
+            self.parts["input"] = start.data["input"]
+        steps = self.thread.events(max(first_seq, seq - _RESULT_EVENTS), seq, type=_RESULT_TYPES)
+        if results := {step.data["id"]: step.data.get("result") for step in steps if step.scope == RUN_SCOPE}:
+            self.parts["results"] = results
+
+    def edits(self, form: Mapping[str, str]) -> dict[str, Any]:
+        """The arguments of `fork`. What was not edited is not in them, so it is copied as it is stored."""
+        typed = {name: gateway.loads(form[name], f"The {name}") for name in self.parts if name in form}
+        edits: dict[str, Any] = {}
+        if "state" in typed:
+            state = self.parts["state"]
+            edits["update"] = _changed(state, typed["state"], "state")
+            edits["update"] |= {channel: Remove() for channel in state if channel not in typed["state"]}
+        if "results" in typed:
+            edits["results"] = _changed(self.parts["results"], typed["results"], "results")
+            if missing := [step for step in self.parts["results"] if step not in typed["results"]]:
+                raise InvalidInputError(f"To run the step {missing[0]!r} again, fork from an event before it.")
+        if "input" in typed and gateway.dumps(typed["input"]) != gateway.dumps(self.parts["input"]):
+            edits["input"] = typed["input"]
+        return edits
+
+
+def _changed(before: dict[str, Any], after: Any, name: str) -> dict[str, Any]:
+    if not isinstance(after, dict):
+        raise InvalidInputError(f"The {name} must be a JSON object.")
+    spelled = {key: gateway.dumps(value) for key, value in before.items()}
+    return {key: value for key, value in after.items() if spelled.get(key) != gateway.dumps(value)}
+
+
+def _free_id(site: Site, thread_id: str) -> str:
+    names = (f"{thread_id}-fork{f'-{number}' if number > 1 else ''}" for number in range(1, _NAMES_TRIED))
+    try:
+        return next((name for name in names if not site.log.thread(name).last_seq()), "")
+    except InvalidInputError:  # The id is as long as an id may be.
+        return ""
+
+
+def _form_page(
+    site: Site, draft: _Draft, seq: int, everything: bool, typed: Mapping[str, str], problem: str | None, status: int
+) -> Response:
+    texts = {name: typed[name] if name in typed else editable(value) for name, value in draft.parts.items()}
+    context = {"draft": draft, "texts": texts, "typed": typed, "problem": problem, "everything": everything}
+    return site.page("fork.html", status, thread_id=draft.thread.id, seq=seq, **context)
+
+
+@router.get("/fork")
+def edit(site: TheSite, thread_id: ThreadId, at: Count, everything: bool = False) -> Response:
+    if site.read_only:
+        raise HTTPException(403, "This console is read-only. Start it without --read-only to fork.")
+    draft = _Draft(site, thread_id, at, everything)
+    return _form_page(site, draft, at, everything, {"new_id": _free_id(site, thread_id)}, None, 200)
+
+
+@router.post("/fork")
+def fork(
+    site: TheSite, form: WritingForm, thread_id: ThreadId, at: Count, generation: int, everything: bool = False
+) -> Response:
+    if site.browse(thread_id).generation != generation:
+        raise ConflictError(f"Thread {thread_id!r} was deleted and started anew since your page was shown.")
+    draft = _Draft(site, thread_id, at, everything)
+    new_id, actor = form.get("new_id", "").strip(), form.get("actor", "").strip() or None
+    try:
+        (draft.thread if draft.run is None else draft.handle).fork(new_id, at, actor=actor, **draft.edits(form))
+    except (InvalidInputError, ConflictError) as error:
+        return _form_page(
+            site, draft, at, everything, form, str(error), 409 if isinstance(error, ConflictError) else 400
+        )
+    return site.redirect("/thread", id=new_id, done="fork")

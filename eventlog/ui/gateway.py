@@ -1,0 +1,68 @@
+"""All that the console uses beyond `EventLog`, `Thread` and run handles. Nothing here writes."""
+
+from __future__ import annotations
+
+from eventlog import EventLog, Thread
+from eventlog.cli.output import cell, count, format_bytes, print_csv
+from eventlog.compaction.stats import Stats
+from eventlog.compaction.stats import stats as measure
+from eventlog.errors import InvalidInputError
+from eventlog.interchange.typed import dumps, loads
+from eventlog.query import catalog, engine
+from eventlog.query.browse import Browser, Seen, whole
+from eventlog.query.confine import require_views_only
+from eventlog.query.frameworks import messages
+from eventlog.query.result import Result
+from eventlog.query.shapes import Message, ToolResult, text_of
+from eventlog.runs import RunHandle, RunInfo
+
+__all__ = [
+    "Browser",
+    "InvalidInputError",
+    "Message",
+    "RunHandle",
+    "RunInfo",
+    "Seen",
+    "Stats",
+    "ToolResult",
+    "cell",
+    "count",
+    "dumps",
+    "format_bytes",
+    "loads",
+    "messages",
+    "print_csv",
+    "text_of",
+    "whole",
+]
+
+
+def place(log: EventLog) -> tuple[str, str]:
+    """The store's URL and the tenant."""
+    objects = log._tenant.objects
+    return objects.store.url, objects.tenant
+
+
+def is_read_only(log: EventLog) -> bool:
+    return log._tenant.objects.read_only
+
+
+def browse(thread: Thread) -> Browser:
+    return Browser(thread._past())
+
+
+def restricted_sql(log: EventLog, query: str, max_rows: int, timeout_s: float) -> Result:
+    require_views_only(query)
+    return engine.restricted(log._tenant, query, max_rows=max_rows, timeout_s=timeout_s)
+
+
+def views(log: EventLog) -> list[engine.ViewDescription]:
+    return engine.describe(log._tenant)
+
+
+def audits() -> dict[str, catalog.Definition]:
+    return catalog.audits()
+
+
+def stats(log: EventLog) -> Stats:
+    return measure(log._tenant)

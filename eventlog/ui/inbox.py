@@ -1,0 +1,74 @@
+"""What waits for a person."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+
+from eventlog import CorruptionError
+from eventlog.ui.site import PageNumber, Site, TheSite, run_info
+
+router = APIRouter()
+
+PAGE_THREADS = 10
+_INTERRUPTS_SHOWN = 100
+
+# An interrupt on a branch that the graph has left stays open in the view, but nothing waits for it.
+OPEN_INTERRUPTS = """(
+    SELECT i.* FROM interrupts AS i JOIN (
+        SELECT thread_id, max(seq) AS seq, arg_max(data->>0, seq) AS id FROM events
+        WHERE type = 'langgraph.checkpoint' AND scope = '' GROUP BY thread_id
+    ) AS head USING (thread_id)
+    WHERE i.status = 'open' AND (i.seq > head.seq OR i.checkpoint_id = head.id)
+)"""
+_WAITING = f"""
+WITH asking AS (SELECT thread_id, min(requested) AS since FROM approvals WHERE status = 'pending' GROUP BY thread_id),
+interrupted AS (SELECT thread_id, min(time) AS since FROM {OPEN_INTERRUPTS} GROUP BY thread_id),
+waiting AS MATERIALIZED (
+    SELECT
+        thread_id,
+        r.status IS NOT NULL AS is_run,
+        coalesce(a.since, r.updated, i.since) AS since,
+        CASE WHEN a.since IS NULL AND r.status IN ('paused', 'failed') THEN 'stopped' ELSE 'decisions' END AS tab
+    FROM runs AS r LEFT JOIN asking AS a USING (thread_id) FULL JOIN interrupted AS i USING (thread_id)
+    WHERE a.since IS NOT NULL OR r.status IS NULL OR r.status IN ('needs_attention', 'paused', 'failed')
+),
+-- Decisions are a queue, oldest first. Failed runs stay for good, so there the newest come first.
+ranked AS (SELECT *, epoch_us(since) * if(tab = 'stopped', -1, 1) AS turn FROM waiting WHERE tab = $tab)
+SELECT
+    (SELECT count(*) FROM waiting WHERE tab = 'decisions') AS decisions,
+    (SELECT count(*) FROM waiting WHERE tab = 'stopped') AS stopped,
+    (SELECT list(p ORDER BY turn, thread_id) FROM (
+        SELECT * FROM ranked ORDER BY turn, thread_id LIMIT $limit OFFSET $offset
+    ) AS p) AS page
+"""
+_INTERRUPTS = f"""
+SELECT thread_id, seq, time, node, value, interrupt_id FROM {OPEN_INTERRUPTS}
+WHERE thread_id IN ({{ids}}) ORDER BY seq LIMIT {{limit}}
+"""
+
+
+def open_interrupts(site: Site, thread_ids: list[str]) -> list[dict[str, Any]]:
+    params = {f"id{index}": thread_id for index, thread_id in enumerate(thread_ids)}
+    query = _INTERRUPTS.format(ids=", ".join(f"${name}" for name in params), limit=_INTERRUPTS_SHOWN * len(params))
+    rows = site.rows(query, params) if params else []
+    return [row | {"value": json.loads(row["value"] or "null")} for row in rows]
+
+
+@router.get("/inbox")
+def inbox(
+    site: TheSite, tab: Literal["decisions", "stopped"] = "decisions", page: PageNumber = 1, done: str = ""
+) -> Response:
+    (found,) = site.rows(_WAITING, {"tab": tab, "limit": PAGE_THREADS, "offset": (page - 1) * PAGE_THREADS})
+    items = found["page"] or []
+    interrupts = open_interrupts(site, [item["thread_id"] for item in items if not item["is_run"]])
+    for item in items:
+        item.update(run=None, damage=None, interrupts=[i for i in interrupts if i["thread_id"] == item["thread_id"]])
+        try:
+            # SQL only finds the run. What is approved comes from the log itself, with its exact types.
+            item["run"] = run_info(site.log.run(item["thread_id"])) if item["is_run"] else None
+        except CorruptionError as error:
+            item["damage"] = str(error)
+    return site.page("inbox.html", items=items, counts=found, tab=tab, page=page, page_rows=PAGE_THREADS, done=done)

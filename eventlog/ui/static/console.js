@@ -1,0 +1,114 @@
+// Conveniences only: every page works without this file. It never turns text into markup.
+"use strict";
+
+const POLL_MS = 1000;
+const NAME_KEY = "eventlog.name";
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+
+function tidyAddress() {
+  const address = new URL(location.href);
+  address.searchParams.delete("token");
+  address.searchParams.delete("done");
+  history.replaceState(null, "", address);
+}
+
+function rememberedName(name) {
+  try {
+    if (name) localStorage.setItem(NAME_KEY, name);
+    return localStorage.getItem(NAME_KEY) ?? "";
+  } catch {
+    return ""; // Storage is turned off.
+  }
+}
+
+function prepare(within) {
+  for (const input of all("input[name=actor]", within)) input.value ||= rememberedName();
+  for (const pane of all("[data-reveal]", within)) {
+    const target = pane.querySelector(pane.dataset.reveal);
+    if (target) pane.scrollTop = target.offsetTop - Math.max(8, (pane.clientHeight - target.offsetHeight) / 2);
+  }
+}
+
+// Edited parameters are what gets approved, so the button says so and they cannot be folded away.
+function noteEdits(editor) {
+  const text = editor.querySelector("textarea");
+  const edited = "edited" in editor.dataset || text.value !== text.defaultValue;
+  editor.open ||= edited;
+  text.form.querySelector("[value=approve]").textContent = edited ? "Approve with edits" : "Approve";
+}
+
+function load(address, responseType) {
+  return new Promise((resolve, reject) => {
+    const request = Object.assign(new XMLHttpRequest(), { responseType, timeout: 60000 });
+    request.open("GET", address);
+    request.onloadend = () => (request.status === 200 ? resolve(request.response) : reject(request.status));
+    request.send();
+  });
+}
+
+function replace(region, fresh) {
+  const focused = region.contains(document.activeElement) && document.activeElement.id;
+  const pane = region.querySelector(".pane");
+  const scrolledBack = pane && pane.scrollHeight - pane.scrollTop - pane.clientHeight > 40 && pane.scrollTop + 1;
+  region.replaceChildren(...fresh.childNodes);
+  prepare(region);
+  if (scrolledBack) region.querySelector(".pane").scrollTop = scrolledBack - 1;
+  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+}
+
+async function refresh(live) {
+  const page = await load(location.href, "document");
+  let complete = true;
+  for (const region of all("[data-refresh]", live)) {
+    if (region.dataset.refresh === "following" && !("follows" in live.dataset)) continue;
+    // A request is never swapped under the eyes of someone who may be about to approve it.
+    if (region.querySelector(".decision form")) {
+      document.getElementById("outdated").hidden = false;
+    } else if (region.querySelector(".menu[open], input:focus") || isBeingRead(region)) {
+      complete = false;
+    } else {
+      replace(region, page.getElementById(region.id));
+    }
+  }
+  if (complete) live.dataset.mark = page.getElementById("live").dataset.mark;
+}
+
+function isBeingRead(region) {
+  const selection = getSelection();
+  return !selection.isCollapsed && region.contains(selection.anchorNode);
+}
+
+async function follow(live) {
+  let connected = true;
+  try {
+    if (!document.hidden && (await load(live.dataset.source, "text")) !== live.dataset.mark) await refresh(live);
+  } catch {
+    connected = false;
+  }
+  const pulse = document.getElementById("pulse");
+  if (pulse) {
+    pulse.textContent = connected ? "live" : "not updating";
+    pulse.className = `chip dotted ${connected ? "good" : "bad"}`;
+  }
+  setTimeout(follow, connected ? POLL_MS : 5 * POLL_MS, live);
+}
+
+document.addEventListener("keydown", (event) => {
+  const modified = event.ctrlKey || event.metaKey;
+  if (event.key === "Enter" && modified && event.target.matches("[data-submits]")) event.target.form.requestSubmit();
+  if (event.key === "Escape") for (const menu of all(".menu[open]")) menu.open = false;
+  if (modified || event.altKey || event.target.matches("input, textarea, select")) return;
+  const target = all("[data-key]").find((element) => element.dataset.key === event.key);
+  if (target) {
+    event.preventDefault();
+    target.matches("a") ? target.click() : target.focus();
+  }
+});
+document.addEventListener("submit", (event) => rememberedName(event.target.elements.actor?.value));
+for (const kind of ["input", "toggle"]) {
+  document.addEventListener(kind, () => all(".editor").forEach(noteEdits), true);
+}
+
+tidyAddress();
+prepare(document);
+all("#live").forEach((live) => setTimeout(follow, POLL_MS, live));

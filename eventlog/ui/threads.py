@@ -1,0 +1,171 @@
+"""One thread: its timeline, and what it held at each point."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi.responses import PlainTextResponse
+
+from eventlog.ui import conversation, folding, timeline
+from eventlog.ui.folding import Link, Path
+from eventlog.ui.gateway import Browser, RunInfo, Seen
+from eventlog.ui.inbox import open_interrupts
+from eventlog.ui.site import PageNumber, Site, TheSite, ThreadId, run_info
+
+router = APIRouter()
+
+Tab = Literal["event", "state", "conversation", "related"]
+Source = Literal["state", "before", "after", "data", "metadata"]
+Count = Annotated[int, Query(ge=0, le=10**18)]
+
+TIMELINE_EVENTS = 40
+_CHANGES_SHOWN = 40
+_RELATED_SHOWN = 200
+_PAGE_CHARS = 100_000
+
+_FORKS = """
+SELECT thread_id, time, try_cast(data->>'seq' AS BIGINT) AS seq FROM events
+WHERE type = 'fork' AND seq = 1 AND (data->>'thread_id') = $id AND (data->>'generation') = $generation
+ORDER BY time DESC LIMIT $limit
+"""
+_BRANCHES = """
+SELECT parent, list(seq ORDER BY seq)[:$limit] AS starts FROM events
+WHERE thread_id = $id AND parent > 0 GROUP BY parent, scope, type HAVING count(*) > 1
+ORDER BY parent DESC LIMIT $limit
+"""
+
+
+def _mark(last_seq: int, run: RunInfo | None) -> str:
+    """It changes when the page should."""
+    return f"{last_seq}/{run.status}/{run.stuck}/{len(run.approvals)}" if run else str(last_seq)
+
+
+def _linker(site: Site, thread_id: str, seq: int, source: Source) -> Link:
+    def link(path: Path, start: int) -> str:
+        return site.url("/value", id=thread_id, at=seq, source=source, path=json.dumps(path), start=start or None)
+
+    return link
+
+
+@router.get("/thread/mark")
+def mark(site: TheSite, thread_id: ThreadId) -> Response:
+    run = run_info(site.log.run(thread_id))
+    return PlainTextResponse(_mark(run.seq if run else site.log.thread(thread_id).last_seq(), run))
+
+
+@router.get("/thread")
+def show(
+    site: TheSite,
+    thread_id: ThreadId,
+    at: Count | None = None,
+    tab: Tab | None = None,
+    channel: str = "",
+    page: PageNumber = 1,
+    done: str = "",
+) -> Response:
+    run, thread = run_info(site.log.run(thread_id)), site.browse(thread_id)
+    last = run.seq if run else thread.last_seq  # So that the timeline ends where the forms were drawn.
+    seq = last if at is None else at
+    if not 1 <= seq <= last:
+        raise HTTPException(404, f"There is no event {seq}: this thread has {last}.")
+    state = thread.state(seq)
+    event = thread.event(seq) if seq >= thread.first_seq else None
+    channels = conversation.channels_of(state)
+    tab = tab or ("conversation" if channels else "event" if event else "state")
+    stop = min(last, max(seq + TIMELINE_EVENTS // 2, thread.first_seq + TIMELINE_EVENTS - 1))
+    links = {source: _linker(site, thread_id, seq, source) for source in Source.__args__}  # type: ignore[attr-defined]
+    changes = thread.changes(seq, _CHANGES_SHOWN + 1) if event and tab in ("event", "conversation") else []
+    detail: dict[str, Any] = {}
+    if tab == "event":
+        detail = {"changes": changes[:_CHANGES_SHOWN], "more_changes": len(changes) > _CHANGES_SHOWN}
+    elif tab == "state":
+        detail = {"state": state, "scope_state": thread.after(seq) if event and event.scope else None}
+    elif tab == "related":
+        detail = _related(site, thread_id, thread)
+    elif channels:
+        new = {change.path[:2] for change in changes if change.kind != "removed" and event and not event.scope}
+        chosen = channel if channel in channels else channels[0]
+        detail = {"conversation": conversation.from_state(state, chosen, page, links["state"], new)}
+    else:
+        found = conversation.from_events(
+            site, thread_id, seq, page, lambda seq: site.url("/thread", id=thread_id, at=seq, tab="event")
+        )
+        detail = {"conversation": found}
+    return site.page(
+        "thread.html",
+        thread_id=thread_id,
+        run=run,
+        mark=_mark(last, run),
+        origin=_origin(thread),
+        interrupts=open_interrupts(site, [thread_id]) if run is None and _may_be_interrupted(thread) else [],
+        lines=timeline.lines(thread.events(stop - TIMELINE_EVENTS + 1, stop)),
+        first=thread.first_seq,
+        last=last,
+        seq=seq,
+        at=at,
+        event=event,
+        tab=tab,
+        links=links,
+        channels=channels,
+        page=page,
+        page_messages=conversation.PAGE_MESSAGES,
+        done=done,
+        **detail,
+    )
+
+
+def _origin(thread: Browser) -> Mapping[str, Any] | None:
+    first: Seen | None = thread.event(1) if thread.first_seq == 1 else None
+    if first is None or first.type != "fork" or not isinstance(first.data, Mapping):
+        return None
+    # Anyone can append an event of this type.
+    return first.data if isinstance(first.data.get("thread_id"), str) and type(first.data.get("seq")) is int else None
+
+
+def _may_be_interrupted(thread: Browser) -> bool:
+    """Spares most pages a query."""
+    if thread.first_seq > thread.last_seq or not thread.event(thread.last_seq).type.startswith("langgraph."):
+        return False
+    recent = thread.events(thread.last_seq - TIMELINE_EVENTS, thread.last_seq)
+    return any("__interrupt__" in timeline.written_channels(event) for event in recent)
+
+
+def _related(site: Site, thread_id: str, thread: Browser) -> dict[str, Any]:
+    params = {"id": thread_id, "limit": _RELATED_SHOWN}
+    return {
+        "forks": site.rows(_FORKS, params | {"generation": str(thread.generation)}),
+        "branches": site.rows(_BRANCHES, params),
+        "related_shown": _RELATED_SHOWN,
+    }
+
+
+@router.get("/value")
+def value(
+    site: TheSite, thread_id: ThreadId, at: Count, source: Source, path: str = "[]", start: Count = 0
+) -> Response:
+    """A page of one value that was too large to show in place."""
+    thread = site.browse(thread_id)
+    found = getattr(thread.event(at), source) if source in ("data", "metadata") else getattr(thread, source)(at)
+    try:
+        steps = tuple(json.loads(path))
+        for step in steps:
+            found = found[step if folding.is_list(found) or isinstance(step, str) else json.dumps(step)]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise HTTPException(404, f"At event {at} there is no value at that path.") from None
+    link, is_text = _linker(site, thread_id, at, source), isinstance(found, str)
+    return site.page(
+        "value.html",
+        thread_id=thread_id,
+        seq=at,
+        source=source,
+        steps=steps,
+        start=start,
+        link=link,
+        size=len(found) if is_text or folding.is_list(found) or isinstance(found, Mapping) else 0,
+        step_size=_PAGE_CHARS if is_text else folding.WHOLE_PAGE.children,
+        text=found[start : start + _PAGE_CHARS] if is_text else None,
+        node=None if is_text else folding.fold(found, link, steps, start, folding.WHOLE_PAGE),
+    )

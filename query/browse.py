@@ -1,0 +1,159 @@
+"""A thread as plain data that is read only as far as it is looked at, so a view of it costs what it shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple
+
+from eventlog.log.events import Change, to_datetime
+from eventlog.log.format import WHOLE, Logged
+from eventlog.log.view import Past
+from eventlog.query import frameworks
+from eventlog.query.plain import plain, plain_piece
+from eventlog.values import wire
+from eventlog.values.diff import edits
+from eventlog.values.reader import Reader
+from eventlog.values.wire import Ext, Piece
+
+
+class _Items(Sequence[Any]):
+    def __init__(self, values: Reader, pieces: list[Piece]) -> None:
+        self._values, self._pieces = values, pieces
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._pieces[index]
+        return _Items(self._values, found) if isinstance(index, slice) else _lazy(self._values, found)
+
+
+class _Fields(Mapping[str, Any]):
+    def __init__(self, values: Reader, pieces: dict[str, Piece]) -> None:
+        self._values, self._pieces = values, pieces
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __getitem__(self, key: str) -> Any:
+        return _lazy(self._values, self._pieces[key])
+
+
+def _lazy(values: Reader, piece: Piece) -> Any:
+    if (items := values.items(piece)) is not None:
+        return _Items(values, items)
+    if wire.is_map(values.body(piece)):
+        fields = values.fields(piece)
+        if all(type(key) is str and plain(key) == key for key in fields):
+            return _Fields(values, fields)
+    return plain_piece(values, piece)
+
+
+def whole(value: Any) -> Any:
+    """All of a value from this module, as dicts and lists."""
+    if isinstance(value, _Fields):
+        return {key: whole(item) for key, item in value.items()}
+    return [whole(item) for item in value] if isinstance(value, _Items) else value
+
+
+class Seen(NamedTuple):
+    """An event. `appended` is the last item of each list channel that it made longer."""
+
+    seq: int
+    time: datetime
+    type: str
+    actor: str | None
+    scope: str
+    parent: int | None
+    data: Any
+    metadata: Any
+    channels: list[str]
+    appended: list[Any]
+
+
+class Browser:
+    """One thread as of one commit. Lists come as sequences and dicts as mappings."""
+
+    def __init__(self, past: Past) -> None:
+        self._past, self._values = past, past.values
+        self.first_seq, self.last_seq, self.generation = past.floor_seq + 1, past.seq, past.generation
+
+    def events(self, first: int, last: int) -> list[Seen]:
+        return [self._seen(logged) for logged in self._past.entries(max(first, self.first_seq), last)]
+
+    def event(self, seq: int) -> Seen:
+        return self._seen(self._past.entry(seq))
+
+    def state(self, seq: int) -> Any:
+        """What `plain_state` gives."""
+        root = self._past.root_at(seq)
+        refined = (hook(self._past, seq) for hook in frameworks.hooks("state"))
+        state = next((found for found in refined if found is not None), None)
+        return _lazy(self._values, root) if state is None else plain(state)
+
+    def channel_lengths(self, seq: int) -> dict[str, int]:
+        """Each channel of `Thread.state`, with its number of items if it is a list, or else 0."""
+        channels = self._values.fields(self._past.root_at(seq))
+        return {channel: len(self._values.items(piece) or ()) for channel, piece in channels.items()}
+
+    def exact_channel(self, seq: int, channel: str) -> Any:
+        """One channel of `Thread.state`, with its types."""
+        return self._values.thaw(self._values.fields(self._past.root_at(seq))[channel])
+
+    def before(self, seq: int) -> Any:
+        """The state that the event changed, on its own branch and in its own scope."""
+        return _lazy(self._values, self._past.root_before(self._past.entry(seq)))
+
+    def after(self, seq: int) -> Any:
+        return _lazy(self._values, self._past.entry(seq).entry.root)
+
+    def changes(self, seq: int, limit: int) -> list[Change]:
+        logged, values = self._past.entry(seq), self._values
+        return [
+            Change(
+                tuple(plain(path)),
+                "added" if old is None else "removed" if new is None else "changed",
+                old and _lazy(values, old),
+                new and _lazy(values, new),
+            )
+            for path, old, new in islice(edits(values, self._past.root_before(logged), logged.entry.root), limit)
+        ]
+
+    def _seen(self, logged: Logged) -> Seen:
+        entry, values = logged.entry, self._values
+        touched = self._by_checkpoint(logged) if entry.update == WHOLE else self._by_update(entry.update)
+        return Seen(
+            logged.seq,
+            to_datetime(entry.time_us),
+            entry.type,
+            entry.actor,
+            entry.scope,
+            logged.parent,
+            _lazy(values, entry.data),
+            _lazy(values, entry.metadata),
+            [plain(channel) for channel in touched],
+            [_lazy(values, piece) for piece in touched.values() if piece is not None],
+        )
+
+    def _by_update(self, update: Piece) -> dict[str, Piece | None]:
+        touched: dict[str, Piece | None] = {}
+        for channel, piece in self._values.fields(update).items():
+            operation = wire.unwrap(self._values.body(piece))
+            added = self._values.items(operation[1]) if operation and operation[0] == Ext.EXTEND else None
+            touched[channel] = added[-1] if added else None
+        return touched
+
+    def _by_checkpoint(self, logged: Logged) -> dict[str, Piece | None]:
+        values = self._values
+        old, new = values.fields(self._past.root_before(logged)), values.fields(logged.entry.root)
+        touched: dict[str, Piece | None] = {}
+        for channel in old | new:
+            if old.get(channel) != new.get(channel):
+                before, after = (values.items(state.get(channel, wire.NIL)) or [] for state in (old, new))
+                touched[channel] = after[-1] if len(after) > len(before) else None
+        return touched
