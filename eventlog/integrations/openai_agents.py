@@ -74,8 +74,7 @@ class EventLogSession(SessionABC):
 
         def build(transaction: Transaction) -> None:
             transaction.append("openai_agents.items_added", update=update, metadata=metadata)
-            if usage:
-                transaction.on_commit(partial(setattr, wrapper, _COUNTED, getattr(wrapper, _COUNTED) + len(usage)))
+            transaction.on_commit(partial(_count, wrapper, usage))
 
         await self._commit(build)
 
@@ -144,6 +143,8 @@ class EventLogSession(SessionABC):
         freezer, seen = self._handle.journal.freezer, getattr(state, _VERSION, None)
         # Each field is a channel, so that a run which is saved again adds only its new items to the audit table.
         update = freezer.update(json.loads(state.to_string(**options)), "state", whole=True)
+        usage = _uncounted(state._context)  # An output guardrail can keep the last turn from `add_items` until later.
+        metadata = freezer.freeze({"usage": usage} if usage else None)
 
         def build(transaction: Transaction) -> None:
             if seen is None and transaction.record(*_WAITING):
@@ -153,7 +154,8 @@ class EventLogSession(SessionABC):
                     f"The run of session {self.session_id!r} was answered or claimed since it was loaded."
                 )
             kind = "openai_agents.run_claimed" if claim else "openai_agents.run_saved"
-            transaction.append(kind, update=update, whole=True, scope=_RUN_STATE, actor=actor)
+            transaction.append(kind, update=update, whole=True, scope=_RUN_STATE, actor=actor, metadata=metadata)
+            transaction.on_commit(partial(_count, state._context, usage))
             if claim:
                 transaction.remove(*_WAITING)
             else:
@@ -181,3 +183,8 @@ def _uncounted(wrapper: RunContextWrapper[Any] | None) -> list[dict[str, Any]]:
     entries = wrapper.usage.request_usage_entries
     counted = vars(wrapper).setdefault(_COUNTED, len(entries))
     return list(serialize_usage(wrapper.usage)["request_usage_entries"][counted:]) if counted < len(entries) else []
+
+
+def _count(wrapper: RunContextWrapper[Any] | None, usage: list[dict[str, Any]]) -> None:
+    if wrapper is not None:
+        vars(wrapper)[_COUNTED] += len(usage)

@@ -8,16 +8,15 @@ from eventlog.query.shapes import Message, Reading, Recorded, Source, dicts, tok
 
 KEYS = ("openai_agents_request",)
 
-# A popped item, a shortened list and a saved run all restate items that have their rows.
-_RESTATED = Reading(unsearched=lambda channel: True, sources=[], abridge=True)
-
 
 def reading(event: Recorded) -> Reading | None:
-    if event.type != "openai_agents.items_added":
-        return _RESTATED if event.type.startswith("openai_agents.") else None
+    if not event.type.startswith("openai_agents."):
+        return None
     requests = dicts((event.metadata or {}).get("usage"))
     calls = [{KEYS[0]: usage, "id": f"request-{event.seq}-{index}"} for index, usage in enumerate(requests)]
-    return Reading(sources=[Source("usage", calls)])
+    # A popped item, a shortened list and a saved run all restate items that have their rows.
+    restates = event.type != "openai_agents.items_added"
+    return Reading(unsearched=lambda channel: restates, sources=[Source("usage", calls)], abridge=restates)
 
 
 def messages(value: dict[str, Any]) -> list[Message] | None:

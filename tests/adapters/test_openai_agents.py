@@ -87,6 +87,8 @@ async def test_popping_and_clearing_are_events(store_url):
     thread = EventLog(store_url).thread("chat")
     kinds = [event.type.removeprefix("openai_agents.") for event in thread.events()]
     assert kinds == ["items_added", "item_popped", "session_cleared"]
+    messages = EventLog(store_url).sql("select content from messages order by seq, position").fetchall()
+    assert messages == [("a",), ("b",), (page(0),)]
     assert thread.state(at=1) == {"items": [said("a"), said("b"), said(page(0))]}
 
 
@@ -106,9 +108,8 @@ async def test_racing_writers_lose_nothing_and_pop_nothing_twice(race_url):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("guardrails", [[], [allow]])
-async def test_approvals_resume_and_each_request_is_counted_once(store_url, streamed, guardrails):
-    agent, paid = payer(2, output_guardrails=guardrails)
+async def test_approvals_resume_and_each_request_is_counted_once(store_url, streamed):
+    agent, paid = payer(2)
     assert (await run_to_the_end(agent, store_url, streamed)).final_output == "done"
     assert paid == [0, 1]
     assert await EventLogSession("loan", store_url).load_run_state(agent) is None
@@ -116,8 +117,16 @@ async def test_approvals_resume_and_each_request_is_counted_once(store_url, stre
     thread = EventLog(store_url).thread("loan")
     assert len(thread.state()["items"]) == 6
     assert [event.actor for event in thread.events(type="openai_agents.run_claimed")] == ["risk-desk"] * 2
-    usage = [entry["input_tokens"] for event in thread.events() for entry in event.metadata.get("usage", [])]
-    assert usage == [INPUT_TOKENS] * 3
+    log = EventLog(store_url)
+    assert log.sql("select input_tokens from model_calls").fetchall() == [(INPUT_TOKENS,)] * 3
+    assert log.sql("select result from tool_calls order by seq").fetchall() == [(page(0),), (page(1),)]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_turn_that_a_guardrail_holds_back_is_counted(folder_url, streamed):
+    agent, _ = payer(output_guardrails=[allow], tool_use_behavior="stop_on_first_tool")
+    await run_to_the_end(agent, folder_url, streamed)
+    assert EventLog(folder_url).sql("select input_tokens from model_calls").fetchall() == [(INPUT_TOKENS,)]
 
 
 async def test_only_one_process_takes_a_waiting_run(race_url):
