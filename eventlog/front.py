@@ -56,7 +56,7 @@ class EventLog:
 
     def threads(self, prefix: str = "") -> list[str]:
         """The ids of the threads that have events, sorted."""
-        return sorted(thread_id for thread_id in self._tenant.thread_ids() if thread_id.startswith(prefix))
+        return sorted(self._tenant.thread_ids(prefix))
 
     async def athreads(self, prefix: str = "") -> list[str]:
         return await off_loop(self.threads, prefix)

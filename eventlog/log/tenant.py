@@ -88,8 +88,8 @@ class Tenant:
                 limit = min(limit + 20 * found + 20, _LONGEST_PAGE_IN_FOLDER)
             cursor = max(page.entries[-1].key, f"{area}{previous}/~" if previous else "")
 
-    def thread_ids(self) -> Iterator[str]:
-        """Every thread that has an event, in the order of their keys."""
+    def thread_ids(self, prefix: str = "") -> Iterator[str]:
+        """Every thread with that prefix that has an event, in the order of their keys."""
         if not self.objects.exists():
             return
         self.objects.keyring()  # A wrong key is an error, although most ids can be told without it.
@@ -97,14 +97,15 @@ class Tenant:
         tail = list(self.newest(TAIL))
         listed = groupby(merge(tail, self.newest(THREADS), key=lambda item: item[0] + "/"), lambda item: item[0])
         latest = ((key, max((part for _, part in found), key=lambda p: (p.last, p.cover))) for key, found in listed)
-        while batch := list(islice(latest, _PEEKS_AT_ONCE)):
+        wanted = (item for item in latest if (from_key(item[0]) or prefix).startswith(prefix))  # A hash may be.
+        while batch := list(islice(wanted, _PEEKS_AT_ONCE)):
             peeked = self.objects.together([partial(self._has_events, *item) for item in batch])
             for (key, _), has_events in zip(batch, peeked, strict=True):
                 thread_id = from_key(key)
                 if has_events is None or (has_events and thread_id is None):
                     past = self.open(key).past()
                     has_events, thread_id = past.seq > 0, past.thread_id
-                if has_events and thread_id is not None:
+                if has_events and thread_id is not None and thread_id.startswith(prefix):
                     yield thread_id
 
     def _has_events(self, key: str, part: Part) -> bool | None:
