@@ -1,5 +1,5 @@
 -- One row for each question that a LangGraph node asked with interrupt(). Its status is open, answered,
--- or abandoned if the thread went on without an answer.
+-- or closed if the thread went on and no answer was saved.
 WITH batches AS (
     SELECT
         thread_id, seq, time, scope,
@@ -66,7 +66,7 @@ SELECT
     q.interrupt_id,
     nullif(regexp_extract(q.task_path, '^~__pregel_pull, (.*)$', 1), '') AS node,
     q.value,
-    CASE WHEN a.seq IS NOT NULL THEN 'answered' WHEN p.identity IS NOT NULL THEN 'abandoned' ELSE 'open' END AS status,
+    CASE WHEN a.seq IS NOT NULL THEN 'answered' WHEN p.identity IS NOT NULL THEN 'closed' ELSE 'open' END AS status,
     a.answer,
     a.seq AS answered_seq,
     a.time AS answered_time,

@@ -6,7 +6,7 @@ import sys
 from typing import TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.types import Command
 
 from eventlog import EventLog
@@ -54,6 +54,8 @@ def agent(saver, kind, nested):
 def test_each_message_tool_call_and_model_call_is_one_row(folder_url, kind, nested):
     graph = agent(saver := EventLogSaver(folder_url), kind, nested)
     inputs = [[("user", "q0")], [{"role": "user", "content": "q1"}], ["q2"], [("human", "q3")]]
+    if nested and kind == "delta":  # There LangGraph itself repeats a message that has no id.
+        inputs = [[HumanMessage(f"q{n}")] for n in range(4)]
     for given in inputs:
         graph.invoke({"messages": given}, THREAD, durability="sync")
     saver.copy_thread("t", "copy")
@@ -79,7 +81,8 @@ def test_the_checkpoints_view_is_the_savers_history(folder_url):
 
     (rows,) = before_and_after_compaction(
         folder_url,
-        "select checkpoint_ns, checkpoint_id, parent_checkpoint_id, step, source, run_id from checkpoints order by 2 desc",
+        "select checkpoint_ns, checkpoint_id, parent_checkpoint_id, step, source, run_id "
+        "from checkpoints order by 2 desc",
     )
 
     assert rows == [
@@ -95,7 +98,7 @@ def test_the_checkpoints_view_is_the_savers_history(folder_url):
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
-def test_interrupts_are_open_answered_or_abandoned(folder_url, nested, durability):
+def test_interrupts_are_open_answered_or_closed(folder_url, nested, durability):
     graph = approval(EventLogSaver(folder_url), nested=nested, questions=["pay?", {"how": "much"}])
     start = {"steps": []}
     inputs = {
@@ -113,10 +116,11 @@ def test_interrupts_are_open_answered_or_abandoned(folder_url, nested, durabilit
 
     assert [row[:4] for row in rows] == [
         ("done", '"pay?"', "answered", '"yes"'),
-        ("done", '{"how":"much"}', "answered", '{"amount":5}'),
+        # With durability="exit", LangGraph never hands over an answer that lets its node finish.
+        ("done", '{"how":"much"}', *(("closed", None) if durability == "exit" else ("answered", '{"amount":5}'))),
         ("half", '"pay?"', "answered", '"yes"'),
         ("half", '{"how":"much"}', "open", None),
-        ("restarted", '"pay?"', "abandoned", None),
+        ("restarted", '"pay?"', "closed", None),
         ("restarted", '"pay?"', "open", None),
     ]
     assert {row[4] for row in rows} == {"inner" if nested else "ask"}

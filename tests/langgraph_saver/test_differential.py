@@ -53,7 +53,7 @@ def random_graph(seed):
     dice = random.Random(seed)
     trail = DeltaChannel(concatenate, snapshot_frequency=5) if dice.random() < 0.5 else operator.add
     fields = {"messages": messages_channel(CHANNELS[seed % 3], 4), "files": Annotated[dict, operator.or_]}
-    state = TypedDict("State", {**fields, "trail": Annotated[list, trail]})  # noqa: UP013
+    state = TypedDict("State", {**fields, "trail": Annotated[list, trail]})
 
     def build(prefix, depth):
         builder, previous = StateGraph(state), [START]
@@ -121,7 +121,8 @@ def history(graph, config=THREAD):
         parent = saved.parent_config and saved.parent_config["configurable"]["checkpoint_id"]
         versions = {name: int(version.split(".")[0]) for name, version in checkpoint["channel_versions"].items()}
         rows.append([settings["checkpoint_ns"], checkpoint["id"], parent, sorted(saved.metadata.items())])
-        rows.append([sorted(checkpoint["channel_values"].items()), sorted(versions.items()), saved.pending_writes])
+        values = {name: sorted(v) if type(v) is set else v for name, v in checkpoint["channel_values"].items()}
+        rows.append([sorted(values.items()), sorted(versions.items()), saved.pending_writes])
     for state in graph.get_state_history(config):
         rows.append([state.values, state.next, state.interrupts, [(task.name, task.result) for task in state.tasks]])
     return anonymous(rows).split("], [")

@@ -212,7 +212,7 @@ def test_a_run_cannot_bring_back_its_deleted_thread(folder_url, thread_id, neste
 
     assert texts(late, config) == (["new", "NEW"] if reused else [])
     assert EventLog(folder_url).threads() == ([str(thread_id)] if reused else [])
-    say(late, "again", config)
+    say(chat(late.checkpointer, nested=nested), "again", config)
     assert texts(late, config)[-2:] == ["again", "AGAIN"]
 
 

@@ -133,14 +133,20 @@ def test_a_value_that_cannot_be_stored_is_refused_by_name(folder_url):
 
 @pytest.mark.parametrize("serde", SERDES.values(), ids=SERDES)
 @pytest.mark.parametrize("loaded", [False, True])
-def test_every_change_in_place_is_saved(folder_url, serde, loaded):
+@pytest.mark.parametrize("others", [0, 9])
+def test_every_change_in_place_is_saved(folder_url, serde, loaded, others):
     saver = EventLogSaver(folder_url, serde=serde)
     message = AIMessage("text " * 30, id="m", additional_kwargs={"flag": 1, "deep": [{"n": 0.0}]})
-    values = {"messages": [message], "rows": [{"flag": 1, "text": "x" * 99}], "point": Point(1)}
+    values = {
+        "messages": [message, *(HumanMessage(str(n)) for n in range(others))],
+        "rows": [{"flag": 1, "text": "x" * 99}],
+        "point": Point(1),
+    }
+    values["files"] = {str(n): "text" for n in range(1 + others)}
     config = put(saver, THREAD, values)
     if loaded:
         values = saver.get({"configurable": {"thread_id": "t", "__pregel_runtime": None}})["channel_values"]
-        (message,) = values["messages"]
+        message = values["messages"][0]
     changes = [
         lambda: message.additional_kwargs.update(flag=True),
         lambda: message.additional_kwargs.update(flag=1.0),
@@ -148,6 +154,8 @@ def test_every_change_in_place_is_saved(folder_url, serde, loaded):
         lambda: message.response_metadata.update(model="m1"),
         lambda: setattr(message, "content", "other"),
         lambda: setattr(message, "extra", 1),
+        lambda: values["messages"].reverse() or values["messages"].append(HumanMessage("new")),
+        lambda: values["files"].update({"0": "other"}),
         lambda: values["rows"][0].update(flag=True),
         lambda: setattr(values["point"], "x", True),
     ]

@@ -103,7 +103,7 @@ class Draft:
                 records.mark_latest(transaction, ns, self.id, max(self.id, highest))
         ids = [leaf(wire.encode(self.id)), leaf(wire.encode(self.parent_id))]
         extras = [_mapping(self._extras)] if self._extras else []
-        seq, entry = transaction.append(
+        logged = transaction.append(
             CHECKPOINT_EVENT,
             container([*ids, self._ts, self._shape, _mapping(self._own), *extras]),
             update=state_update(channels),
@@ -113,9 +113,7 @@ class Draft:
             metadata=self._metadata,
             time_us=time_us,
         )
-        transaction.put(
-            CHECKPOINTS + ns, self.id, container([wire.encode(seq), entry.data, entry.metadata, entry.root])
-        )
+        records.index(transaction, ns, self.id, logged)
 
     def _carried(self, transaction: Transaction, parent: Stored | None) -> dict[str, Frozen]:
         """A value lasts as long as its version, though a DeltaChannel hands its snapshot over only once."""

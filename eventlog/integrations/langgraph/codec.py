@@ -27,6 +27,7 @@ from eventlog.integrations.langgraph.messages import (
     KINDS,
     KINDS_BY_TAG,
     NotPlainError,
+    Roll,
     Template,
     copy_plain,
     measure,
@@ -35,7 +36,7 @@ from eventlog.integrations.langgraph.passthrough import is_standard
 from eventlog.log.journal import Journal
 from eventlog.values import wire
 from eventlog.values.freeze import Encoded
-from eventlog.values.frozen import Frozen, container, known, wrap
+from eventlog.values.frozen import Frozen, Tree, container, flatten, known, leaf, wrap
 from eventlog.values.types import Tagged, Verbatim
 from eventlog.values.wire import NIL, Ext, Piece
 
@@ -50,6 +51,8 @@ ENTRIES = "lg.entries"  # A dict as a list of dicts with one key each.
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None), date, datetime, time, timedelta, Decimal, UUID})
 _NAMED_EXTENSIONS = range(6)  # Their fields start with a module and a class.
 _LONG_ITEMS = 1000
+_ROLL_ITEMS = 8
+_WHOLE_MESSAGE_BYTES = 4096
 _KEYS = ormsgpack.OPT_NON_STR_KEYS
 _SNAPSHOT_PREFIX = b"\x92" + wire.encode(SNAPSHOT)
 _STANDARD = JsonPlusSerializer()
@@ -84,6 +87,12 @@ class Codec:
         try:
             if not self.standard:
                 return self._serialized_in_parts(value)
+            if (
+                type(value) is dict
+                and len(value) >= _ROLL_ITEMS
+                and {*map(type, value), *map(type, value.values())} == {str}
+            ):
+                return self._texts(channel, value)
             if type(value) in (list, dict) and not changed and len(value) > _LONG_ITEMS:
                 return self._plain(channel, value) or self._walk(channel, value)
             return self._walk(channel, value)
@@ -99,15 +108,34 @@ class Codec:
             return container(self._items(name, value, depth))
         return self.freezer.freeze(self._prepare(name, value, depth), name)
 
+    def _texts(self, channel: str, texts: dict[Any, Any]) -> Frozen:
+        """A dict of strings, such as files, which most steps leave alone."""
+        items, found = list(texts.items()), self.memo.get(("texts", channel))
+        if found is None or found[0] != items:
+            found = items, self._walk(channel, dict(items))
+            self.memo.put(("texts", channel), found, 400 * len(items) + sum(len(text) for _, text in items))
+        frozen: Frozen = found[1]
+        return frozen
+
     def _items(self, name: str, items: Any, depth: int) -> list[Frozen]:
-        parts: list[Frozen] = []
-        recall = self.memo.get
-        for item in items:
-            if type(item) in KINDS:
-                template = recall(key) if type(key := item.id) is str else None
-                parts.append(template.frozen if template and template.matches(item) else self._message(name, item))
-            else:
+        key = ("roll", items[0].id) if len(items) >= _ROLL_ITEMS and type(items[0]) in KINDS else None
+        roll: Roll | None = self.memo.get(key) if key else None
+        if roll is not None and not roll.starts(items):
+            roll = None
+        parts = roll.parts.copy() if roll else []
+        start, added = len(parts), []
+        for item in items[start:]:
+            if type(item) not in KINDS:
                 parts.append((type(item) is dict and self._plain(name, item)) or self._walk(name, item, depth + 1))
+            elif (template := self._template(name, item)) is None:
+                parts.append(self._object(name, item))
+            else:
+                if start + len(added) == len(parts):
+                    added.append(template)
+                parts.append(template.frozen)
+        if key and added:
+            roll = Roll(roll, added)
+            self.memo.put(key, roll, roll.size_bytes)
         return parts
 
     def _plain(self, name: str, value: Any) -> Frozen | None:
@@ -149,15 +177,22 @@ class Codec:
             return Tagged(OVERWRITE, self._prepare(name, value.value, depth + 1))
         return Encoded(self._object(name, value))
 
-    def _message(self, name: str, message: Any) -> Frozen:
-        try:
-            template = Template(KINDS[type(message)], message)
-        except NotPlainError:
-            return self._object(name, message)
-        template.frozen = _freeze_template(self.freezer, name, template.kind, template.fields)
-        if type(message.id) is str:
-            self.memo.put(message.id, template, template.size_bytes)
-        return template.frozen
+    def _matching(self, message: Any) -> Template | None:
+        template: Template | None = self.memo.get(message.id) if type(message.id) is str else None
+        return template if template and template.matches(message) else None
+
+    def _template(self, name: str, message: Any) -> Template | None:
+        """None if the message holds more than plain data."""
+        template = self._matching(message)
+        if template is None:
+            try:
+                template = Template(KINDS[type(message)], message)
+            except NotPlainError:
+                return None
+            template.frozen = _freeze_template(self.freezer, name, template.kind, template.fields)
+            if type(message.id) is str:
+                self.memo.put(message.id, template, template.size_bytes)
+        return template
 
     def _object(self, name: str, value: Any) -> Frozen:
         try:
@@ -225,6 +260,9 @@ class Codec:
         if self._used_serde:  # Another serializer, or another allowlist, would give something else.
             return value
         try:
+            if type(value) in KINDS and (written := self._matching(value)):
+                self.memo.put(piece, written, written.size_bytes)
+                return written.fresh()  # Its strings are the template's own, which makes comparing them free.
             if type(value) in KINDS:
                 template = Template(KINDS[type(value)], value)
                 again = partial(_freeze_template, self.freezer, "message", template.kind, template.fields)
@@ -295,7 +333,8 @@ def _freeze_template(freezer: Any, name: str, kind: Any, fields: dict[str, Any])
         if "tool_calls" in stored:
             stored["tool_calls"] = [call | {"id": Verbatim(call.get("id"))} for call in stored["tool_calls"]]
     frozen: Frozen = freezer.freeze(Tagged(kind.tag, stored), name)
-    return frozen
+    # Citing the parts of a short message costs more, in bytes and in time to read, than sharing them saves.
+    return leaf(flatten(frozen)) if isinstance(frozen, Tree) and frozen.size_bytes < _WHOLE_MESSAGE_BYTES else frozen
 
 
 def _unpack(data: bytes) -> Any:

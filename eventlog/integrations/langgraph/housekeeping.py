@@ -23,7 +23,7 @@ from eventlog.integrations.langgraph.records import (
 from eventlog.log.handle import Handle
 from eventlog.log.transaction import Transaction
 from eventlog.values import wire
-from eventlog.values.frozen import container, leaf
+from eventlog.values.frozen import leaf
 from eventlog.values.reader import Reader
 from eventlog.values.transfer import Transfer
 from eventlog.values.wire import Piece
@@ -98,7 +98,7 @@ def _copy_into(
     ]
     seqs: dict[tuple[str, str | None], int] = {}
     for stored, ns, checkpoint_id in sorted(checkpoints, key=lambda found: found[0].seq):
-        seq, entry = transaction.append(
+        logged = transaction.append(
             CHECKPOINT_EVENT,
             transfer.freeze(stored.data),
             update=state_update({name: transfer.freeze(piece) for name, piece in values.fields(stored.root).items()}),
@@ -108,9 +108,8 @@ def _copy_into(
             metadata=transfer.freeze(stored.metadata),
             actor=COPY_ACTOR,
         )
-        seqs[ns, checkpoint_id] = seq
-        record = container([wire.encode(seq), entry.data, entry.metadata, entry.root])
-        transaction.put(CHECKPOINTS + ns, checkpoint_id, record)
+        seqs[ns, checkpoint_id] = logged.seq
+        records.index(transaction, ns, checkpoint_id, logged)
         for batches in (values.entries(held.get(WRITES + ns, {}).get(checkpoint_id, wire.EMPTY_MAP)) or {}).values():
             for batch in parts(values, batches):
                 metadata = records.describe_writes(transaction, ns, values.thaw_all(parts(values, batch)[4::3]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import attrgetter, getitem
 from typing import Any
 
 import ormsgpack
@@ -23,7 +25,8 @@ EXACT = (
 
 _PLAIN_LEVELS = 64
 _OBJECT_BYTES = 80
-_set = object.__setattr__
+_new, _set = object.__new__, object.__setattr__
+_fields_of, _extras_of = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
 
 class NotPlainError(Exception):
@@ -71,7 +74,6 @@ class Kind:
             for name, field in fields.items()
         }
         self.tag = f"lc.{self.defaults['type']}"
-        self._names = set(fields)
         self._required = {name for name, default in self.defaults.items() if default is ...}
         self._containers = [(name, type(d)) for name, d in self.defaults.items() if type(d) in (list, dict)]
         self._implied = {name: d for name, d in self.defaults.items() if name == "type" or d in (None, [], {})}
@@ -83,18 +85,18 @@ class Kind:
 
     def revive(self, stored: dict[str, Any]) -> BaseMessage:
         fields = self.defaults | stored
-        if len(fields) != len(self._names) or not self._required <= stored.keys():
+        if len(fields) != len(self.defaults) or not self._required <= stored.keys():
             return self.cls(**stored)  # Another release of LangChain wrote it.
         for name, empty in self._containers:
             if name not in stored:
                 fields[name] = empty()
-        return self.adopt(fields)
+        return self.adopt(fields, set(stored))
 
-    def adopt(self, fields: dict[str, Any]) -> BaseMessage:
+    def adopt(self, fields: dict[str, Any], given: set[str]) -> BaseMessage:
         """These fields were a valid message's, so validating them again would only cost time."""
-        message = object.__new__(self.cls)
+        message = _new(self.cls)
         _set(message, "__dict__", fields)
-        _set(message, "__pydantic_fields_set__", self._names.copy())
+        _set(message, "__pydantic_fields_set__", given)
         _set(message, "__pydantic_extra__", {})
         _set(message, "__pydantic_private__", None)
         return message
@@ -112,7 +114,18 @@ KINDS_BY_TAG = {kind.tag: kind for kind in KINDS.values()}
 class Template:
     """A private copy of a message. It never changes, and no caller ever gets a mutable part of it."""
 
-    __slots__ = ("_dicts", "_lists", "_nested", "_numbers", "_numeric", "fields", "frozen", "kind", "size_bytes")
+    __slots__ = (
+        "_dicts",
+        "_given",
+        "_lists",
+        "_nested",
+        "_numbers",
+        "fields",
+        "frozen",
+        "kind",
+        "numeric",
+        "size_bytes",
+    )
 
     frozen: Frozen
 
@@ -121,8 +134,9 @@ class Template:
             raise NotPlainError
         self.kind = kind
         self.fields: dict[str, Any] = message.__dict__.copy()
-        self.size_bytes = 1000
-        self._numeric: list[str] = []
+        self._given = set(kind.stored(self.fields))
+        self.size_bytes = 1200
+        self.numeric: list[str] = []
         self._nested: list[str] = []
         self._dicts: list[str] = []
         self._lists: list[str] = []
@@ -130,7 +144,7 @@ class Template:
             size_bytes, numeric = measure(value)
             self.size_bytes += size_bytes
             if numeric:
-                self._numeric.append(name)
+                self.numeric.append(name)
             if type(value) in (dict, list):
                 self.fields[name] = copy_plain(value)
                 (self._nested if value else self._dicts if type(value) is dict else self._lists).append(name)
@@ -140,7 +154,7 @@ class Template:
             raise NotPlainError from None
 
     def _pack_numeric(self, fields: dict[str, Any]) -> bytes:
-        return ormsgpack.packb([fields[name] for name in self._numeric], option=EXACT)
+        return ormsgpack.packb([fields[name] for name in self.numeric], option=EXACT)
 
     def matches(self, message: BaseMessage) -> bool:
         """`==` is quick, since unchanged strings are identical, but takes 1, 1.0 and True for the same."""
@@ -150,7 +164,7 @@ class Template:
                 type(message) is self.kind.cls
                 and fields == self.fields
                 and not message.__pydantic_extra__
-                and (not self._numeric or self._pack_numeric(fields) == self._numbers)
+                and (not self.numeric or self._pack_numeric(fields) == self._numbers)
             )
         except (TypeError, ValueError):  # It now holds something that is not plain, such as an array.
             return False
@@ -163,4 +177,37 @@ class Template:
             fields[name] = []
         for name in self._nested:
             fields[name] = copy_plain(fields[name])
-        return self.kind.adopt(fields)
+        return self.kind.adopt(fields, self._given.copy())
+
+
+class Roll:
+    """The templates for the start of a list of messages, laid out so that all are checked without a Python loop."""
+
+    def __init__(self, before: Roll | None, added: Sequence[Template]) -> None:
+        start = len(before.parts) if before else 0
+        self.parts: list[Frozen] = (before.parts if before else []) + [template.frozen for template in added]
+        self._classes: list[type] = (before._classes if before else []) + [template.kind.cls for template in added]
+        self._fields: list[dict[str, Any]] = (before._fields if before else []) + [
+            template.fields for template in added
+        ]
+        numeric = [(index, name) for index, template in enumerate(added, start) for name in template.numeric]
+        self._indexes: list[int] = (before._indexes if before else []) + [index for index, _ in numeric]
+        self._names: list[str] = (before._names if before else []) + [name for _, name in numeric]
+        self._numbers = self._pack_numeric(self._fields)
+        self.size_bytes: int = (before.size_bytes if before else 0) + sum(template.size_bytes for template in added)
+
+    def _pack_numeric(self, fields: list[dict[str, Any]]) -> bytes:
+        return ormsgpack.packb(list(map(getitem, map(fields.__getitem__, self._indexes), self._names)), option=EXACT)
+
+    def starts(self, items: Sequence[Any]) -> bool:
+        """As `Template.matches`, for each."""
+        head = items[: len(self.parts)]
+        try:
+            return (
+                list(map(type, head)) == self._classes
+                and (fields := list(map(_fields_of, head))) == self._fields
+                and not any(map(_extras_of, head))
+                and self._pack_numeric(fields) == self._numbers
+            )
+        except (TypeError, ValueError):
+            return False

@@ -15,6 +15,7 @@ from uuid import UUID
 import msgspec
 
 from eventlog.integrations.langgraph.codec import snapshot_value
+from eventlog.log.format import Logged
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 from eventlog.values import wire
@@ -72,6 +73,11 @@ def mark_latest(transaction: Transaction, ns: str, checkpoint_id: str | None, hi
         transaction.remove(LATEST + ns, "")
     else:
         transaction.put(LATEST + ns, "", leaf(wire.encode(checkpoint_id)))
+
+
+def index(transaction: Transaction, ns: str, checkpoint_id: str, logged: Logged) -> None:
+    fields = [wire.encode(logged.seq), logged.entry.data, logged.entry.metadata, logged.entry.root]
+    transaction.put(CHECKPOINTS + ns, checkpoint_id, wire.join(False, fields))
 
 
 def locate(view: View, ns: str, checkpoint_id: str | None) -> Located | None:
