@@ -2,8 +2,8 @@
 
 Records in the thread decide. These empty objects, written before the commit, only say where to look:
 
-    links/<label>/<key>   a thread that may have this subject, or be a copy of this thread
-    holds/<key>           a thread that may be held
+    links/<label>/<key>.<generation>   a thread that may have this subject, or be a copy of this thread
+    holds/<key>                        a thread that may be held
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from eventlog.errors import InvalidInputError
+from eventlog.errors import InvalidInputError, OutcomeUnknownError, StoreUnavailableError
 from eventlog.log.format import CUSTODY, HOLD
 from eventlog.log.names import check_name, to_key
 from eventlog.log.objects import Objects
@@ -45,17 +45,20 @@ def labels(view: View) -> list[str]:
     return view.values.thaw(piece) if piece else []
 
 
-def linked(objects: Objects, label: str) -> list[str]:
-    return [entry.key.rpartition("/")[2] for entry in objects.scan(f"{LINKS}{label}/")]
+def link_name(label: str, key: str, generation: int) -> str:
+    return f"{LINKS}{label}/{key}.{generation}"
+
+
+def linked(objects: Objects, label: str) -> list[tuple[str, int]]:
+    """Thread keys and generations."""
+    names = (entry.key.rpartition("/")[2].partition(".") for entry in objects.scan(f"{LINKS}{label}/"))
+    return [(key, int(generation)) for key, _, generation in names if generation.isdigit()]
 
 
 def add_subject(handle: Handle, subject: str) -> None:
     objects = handle.tenant.objects
     objects.prepare_to_write()  # The label depends on the tenant's key, which this may be the first to need.
     label = subject_label(objects, subject)
-    with handle.reading() as view:
-        if label in labels(view) and view.generation == handle.generation:
-            return
     handle.commit(_link(handle, label, [label]), past_lease=True)
 
 
@@ -68,12 +71,16 @@ def inherit(source: Handle, target: Handle) -> Callable[[Transaction], None]:
 
 
 def _link(handle: Handle, under: str, added: list[str]) -> Callable[[Transaction], None]:
-    handle.tenant.objects.write(f"{LINKS}{under}/{to_key(handle.thread_id)}", b"")
-    freezer = handle.journal.freezer
+    objects, key, freezer = handle.tenant.objects, to_key(handle.thread_id), handle.journal.freezer
 
     def build(transaction: Transaction) -> None:
         known = labels(transaction)
         if not set(known).issuperset(added):
+            # Only here is the generation certain. A link whose commit never lands is harmless.
+            try:
+                objects.write(link_name(under, key, transaction.generation), b"")
+            except OutcomeUnknownError as error:
+                raise StoreUnavailableError(f"The store did not answer; the thread was not changed. {error}") from error
             transaction.put(CUSTODY, _LABELS, freezer.freeze(list(dict.fromkeys(known + added)), redact=False))
 
     return build

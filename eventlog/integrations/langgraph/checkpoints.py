@@ -8,12 +8,13 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata, CheckpointTuple
 
-from eventlog.integrations.langgraph import records, transcripts
+from eventlog.graph import records
+from eventlog.graph.records import CHECKPOINT_EVENT, CHECKPOINTS, Located, Stored, state_update
+from eventlog.integrations.langgraph import transcripts
 from eventlog.integrations.langgraph.codec import Codec
-from eventlog.integrations.langgraph.records import CHECKPOINT_EVENT, CHECKPOINTS, Located, Stored
 from eventlog.log.transaction import Transaction
 from eventlog.values import wire
-from eventlog.values.freeze import SET, Encoded, Operation
+from eventlog.values.freeze import Encoded
 from eventlog.values.frozen import Frozen, container, leaf
 
 _FIELDS = {"v", "id", "ts", "channel_values", "channel_versions", "versions_seen", "updated_channels"}
@@ -22,10 +23,6 @@ _OWN_METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
 
 def config_of(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
-
-
-def state_update(channels: Mapping[str, Frozen]) -> list[Operation]:
-    return [Operation(channel, wire.encode(channel), SET, value) for channel, value in channels.items()]
 
 
 def freeze_writes(codec: Codec, writes: Sequence[tuple[str, Any]]) -> list[tuple[int, str, Frozen]]:

@@ -21,6 +21,7 @@ from langgraph.types import Overwrite, Send
 
 from eventlog import limits
 from eventlog.errors import FormatError, InvalidInputError
+from eventlog.graph.records import SNAPSHOT, SNAPSHOT_PREFIX, snapshot_value
 from eventlog.integrations.langgraph.fingerprint import fingerprint
 from eventlog.integrations.langgraph.messages import (
     EXACT,
@@ -34,13 +35,11 @@ from eventlog.integrations.langgraph.messages import (
 )
 from eventlog.integrations.langgraph.passthrough import is_standard
 from eventlog.log.journal import Journal
-from eventlog.values import wire
 from eventlog.values.freeze import Encoded
 from eventlog.values.frozen import Frozen, Tree, container, flatten, known, leaf, wrap
 from eventlog.values.types import Tagged, Verbatim
 from eventlog.values.wire import NIL, Ext, Piece
 
-SNAPSHOT = "lg.snapshot"  # A DeltaChannel's whole value.
 SEND = "lg.send"
 OVERWRITE = "lg.overwrite"
 OBJECT = "lg.object"  # What LangGraph's serializer made of an object, unpacked.
@@ -54,7 +53,7 @@ _LONG_ITEMS = 1000
 _ROLL_ITEMS = 8
 _WHOLE_MESSAGE_BYTES = 4096
 _KEYS = ormsgpack.OPT_NON_STR_KEYS
-_SNAPSHOT_PREFIX = b"\x92" + wire.encode(SNAPSHOT)
+
 _STANDARD = JsonPlusSerializer()
 
 
@@ -81,7 +80,7 @@ class Codec:
         if value is None:
             return NIL
         if type(value) is _DeltaSnapshot:
-            return wrap(Ext.TAGGED, self.freeze(channel, value.value), _SNAPSHOT_PREFIX)
+            return wrap(Ext.TAGGED, self.freeze(channel, value.value), SNAPSHOT_PREFIX)
         if self.freezer.redaction and self.freezer.redaction.hides(channel):
             return self.freezer.field(channel, True)
         try:
@@ -319,11 +318,6 @@ _WRAPPERS: dict[str, Any] = {
     OVERWRITE: Overwrite,
     ENTRIES: lambda parts: {key: value for part in parts for key, value in part.items()},
 }
-
-
-def snapshot_value(piece: Piece) -> Piece | None:
-    code, payload = wire.unwrap(piece) or (None, b"")
-    return payload[len(_SNAPSHOT_PREFIX) :] if code == Ext.TAGGED and payload.startswith(_SNAPSHOT_PREFIX) else None
 
 
 def _freeze_template(freezer: Any, name: str, kind: Any, fields: dict[str, Any]) -> Frozen:

@@ -1,29 +1,23 @@
-"""Removing checkpoints from a thread, and copying them to another."""
+"""Copying a thread's checkpoints to another."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from functools import partial
-
 from eventlog.errors import ConflictError
-from eventlog.integrations.langgraph import deltas, records, transcripts
-from eventlog.integrations.langgraph.checkpoints import state_update
-from eventlog.integrations.langgraph.records import (
+from eventlog.graph import records
+from eventlog.graph.records import (
     ANSWERS,
     CHECKPOINT_EVENT,
     CHECKPOINTS,
-    FOLDS,
-    REMOVED_EVENT,
-    TRANSCRIPTS,
     WRITES,
     WRITES_EVENT,
     Stored,
     parts,
+    state_update,
 )
+from eventlog.log import custody
 from eventlog.log.handle import Handle
 from eventlog.log.transaction import Transaction
 from eventlog.values import wire
-from eventlog.values.frozen import leaf
 from eventlog.values.reader import Reader
 from eventlog.values.transfer import Transfer
 from eventlog.values.wire import Piece
@@ -32,57 +26,18 @@ COPY_ACTOR = "copy_thread"
 """Marks events that restate another thread's, so that an audit counts their model calls once."""
 
 
-def remove(transaction: Transaction, doomed: Callable[[str, dict[str, Piece]], Collection[str]]) -> None:
-    """Remove the checkpoints that `doomed` picks from each namespace's records, and let their bytes go."""
-    removed = False
-    for ns in records.namespaces(transaction):
-        held = transaction.records(CHECKPOINTS + ns)
-        if gone := set(doomed(ns, held)):
-            _remove_from(transaction, ns, held, gone)
-            removed = True
-    if removed:
-        transaction.prune()
-
-
-def _remove_from(transaction: Transaction, ns: str, held: dict[str, Piece], gone: set[str]) -> None:
-    values = transaction.values
-    kept = {key: Stored(values, record) for key, record in held.items() if key not in gone}
-    orphans = filter(None, (records.locate(transaction, ns, key) for key in kept if kept[key].parent_id in gone))
-    for checkpoint_id, fold in [(located.id, deltas.fold(transaction, located)) for located in orphans]:
-        if fold is not None:
-            transaction.put(FOLDS + ns, checkpoint_id, fold)
-    latest, highest = records.latest_id(transaction, ns), max(held)
-    # Writes whose checkpoint never came go too, unless it may still be on its way.
-    strays = {key for key in transaction.records(WRITES + ns) if key not in held and key < highest}
-    for checkpoint_id in sorted(gone | strays):
-        for space in (CHECKPOINTS, WRITES, ANSWERS, FOLDS):
-            transaction.remove(space + ns, checkpoint_id)
-    _trim_transcripts(transaction, ns, kept.values())
-    if latest not in kept:
-        latest = max(kept, default=None)
-    records.mark_latest(transaction, ns, latest, max(kept, default=None))
-    state = values.fields(kept[latest].root) if latest else {}
-    count = leaf(wire.encode({"checkpoints": len(gone)}))
-    transaction.append(REMOVED_EVENT, count, update=state_update(state), whole=True, scope=ns)
-    if not kept:
-        transaction.drop_scope(ns)
-
-
-def _trim_transcripts(transaction: Transaction, ns: str, kept: Collection[Stored]) -> None:
-    heads = dict(sorted(ref for stored in kept for ref in transcripts.pointers(transaction.values, stored).values()))
-    for transcript_id, record in transaction.records(TRANSCRIPTS + ns).items():
-        if transcript_id in heads:
-            transcripts.truncate(transaction, ns, transcript_id, record, heads[transcript_id])
-        else:
-            transaction.remove(TRANSCRIPTS + ns, transcript_id)
-
-
 def copy(source: Handle, target: Handle) -> None:
     """In one commit, so that no one ever sees or continues half a history."""
     with source.reading() as view:
         values, held = view.values, {space: view.records(space) for space in view.spaces(records.SPACES)}
     if held:
-        target.commit(partial(_copy_into, values, Transfer(values), held, target.thread_id))
+        transfer, inherit = Transfer(values), custody.inherit(source, target)
+
+        def build(transaction: Transaction) -> None:
+            _copy_into(values, transfer, held, target.thread_id, transaction)
+            inherit(transaction)
+
+        target.commit(build)
 
 
 def _copy_into(

@@ -13,7 +13,8 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from eventlog import limits
 from eventlog.errors import ConflictError, EventLogError, InvalidInputError
-from eventlog.integrations.langgraph import records, transcripts
+from eventlog.graph import records
+from eventlog.integrations.langgraph import transcripts
 from eventlog.integrations.langgraph.checkpoints import config_of
 from eventlog.integrations.langgraph.passthrough import Passthrough, passing_through
 from eventlog.integrations.langgraph.saver import EventLogSaver

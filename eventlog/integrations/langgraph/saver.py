@@ -25,11 +25,12 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from eventlog import limits
 from eventlog.cache import Cache
 from eventlog.errors import ConflictError, InvalidInputError, PrunedError
+from eventlog.graph import deltas, records, removal
+from eventlog.graph.records import ANSWERS, CHECKPOINTS, Located, Stored
 from eventlog.integrations._shared import LogOrStore, open_log
-from eventlog.integrations.langgraph import checkpoints, deltas, housekeeping, records, transcripts, visits
+from eventlog.integrations.langgraph import checkpoints, housekeeping, transcripts, visits
 from eventlog.integrations.langgraph.codec import Codec
 from eventlog.integrations.langgraph.passthrough import is_standard
-from eventlog.integrations.langgraph.records import ANSWERS, CHECKPOINTS, Located, Stored
 from eventlog.integrations.langgraph.visits import Visit
 from eventlog.log.handle import Handle
 from eventlog.log.runtime import off_loop
@@ -275,7 +276,7 @@ class EventLogSaver(BaseCheckpointSaver[str]):
             raise InvalidInputError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r:.60}.")
 
         def build(transaction: Transaction) -> None:
-            housekeeping.remove(transaction, lambda ns, held: held.keys() - {records.latest_id(transaction, ns) or ""})
+            removal.remove(transaction, lambda ns, held: held.keys() - {records.latest_id(transaction, ns) or ""})
 
         for thread_id in _ids(thread_ids, "thread_ids"):
             if strategy == "delete":
@@ -296,7 +297,7 @@ class EventLogSaver(BaseCheckpointSaver[str]):
         for thread_id in self._log.threads() if wanted else ():
             handle = self._handle(thread_id)
             pick = partial(doomed, Codec(handle.journal, self.serde))
-            handle.commit(partial(housekeeping.remove, doomed=pick), alone=True)
+            handle.commit(partial(removal.remove, doomed=pick), alone=True)
 
     def close(self) -> None:
         """Wait for background packing and free the caches. Nothing is lost without it, and the saver stays usable."""

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
-from eventlog.integrations.langgraph import checkpoints, records
+from eventlog.graph import records
+from eventlog.integrations.langgraph import checkpoints
 from eventlog.integrations.langgraph.checkpoints import config_of
 from eventlog.integrations.langgraph.codec import Codec
 from eventlog.integrations.langgraph.saver import EventLogSaver

@@ -12,11 +12,9 @@ from langgraph.checkpoint import base
 from langgraph.checkpoint.serde import types
 
 from eventlog.errors import InvalidInputError
+from eventlog.graph.records import TRANSCRIPTS, Stored, open_transcript, store_transcript
 from eventlog.integrations.langgraph.codec import Codec
-from eventlog.integrations.langgraph.records import TRANSCRIPTS, Stored, parts
 from eventlog.log.transaction import Transaction
-from eventlog.values import wire
-from eventlog.values.frozen import container, leaf
 from eventlog.values.reader import Reader
 from eventlog.values.wire import Piece
 
@@ -29,28 +27,11 @@ def is_pointer(value: Any) -> bool:
 
 
 def pointers(values: Reader, stored: Stored) -> dict[str, Any]:
-    held = values.thaw(stored.extras["transcripts"]) if "transcripts" in stored.extras else {}
-    return {channel: types._TranscriptRef(*pointer) for channel, pointer in held.items()}
-
-
-def _open(values: Reader, record: Piece) -> tuple[list[Piece], dict[int, str]]:
-    messages, ids = parts(values, record)
-    return values.items(messages) or [], values.thaw(ids)
-
-
-def store(transaction: Transaction, ns: str, transcript_id: str, messages: Piece, ids: dict[int, str]) -> None:
-    transaction.put(TRANSCRIPTS + ns, transcript_id, container([messages, leaf(wire.encode(ids))]))
-
-
-def truncate(transaction: Transaction, ns: str, transcript_id: str, record: Piece, head: int) -> None:
-    messages, ids = _open(transaction.values, record)
-    if head < len(messages):
-        kept = transaction.values.put_items(False, messages[:head])
-        store(transaction, ns, transcript_id, kept, {seq: name for seq, name in ids.items() if seq <= head})
+    return {channel: types._TranscriptRef(*pointer) for channel, pointer in stored.pointers(values).items()}
 
 
 def read(codec: Codec, record: Piece | None, ref: Any) -> Any:
-    messages, ids = _open(codec.values, record) if record else ([], {})
+    messages, ids = open_transcript(codec.values, record) if record else ([], {})
     if len(messages) < ref.head:
         raise InvalidInputError(f"Transcript {ref.transcript_id} has {len(messages)} entries, not {ref.head}.")
     entries = [
@@ -86,7 +67,7 @@ class Addition:
         """Returns the channel's messages."""
         values, write = transaction.values, self._write
         record = transaction.record(TRANSCRIPTS + ns, write.transcript_id)
-        messages, ids = _open(values, record) if record else ([], {})
+        messages, ids = open_transcript(values, record) if record else ([], {})
         if replayed is not None:
             self._require(pointers(values, replayed).get(self._channel) == self.pointer, "a replay moves its pointer")
             stored = read(self._codec, record, self.pointer).entries[write.base :]
@@ -106,9 +87,9 @@ class Addition:
                 origin = transaction.record(TRANSCRIPTS + ns, write.parent_transcript_id)
                 reaches = heads.get(write.parent_transcript_id, -1) >= write.base
                 self._require(origin is not None and reaches, "the parent checkpoint lacks what it forks from")
-                messages, ids = _open(values, origin or b"")
+                messages, ids = open_transcript(values, origin or b"")
         piece = values.put_items(False, [*messages[: write.base], *map(values.put, self._messages)])
         if write.entries or record is None:
             kept = {seq: name for seq, name in ids.items() if seq <= write.base}
-            store(transaction, ns, write.transcript_id, piece, kept | self._ids)
+            store_transcript(transaction, ns, write.transcript_id, piece, kept | self._ids)
         return piece

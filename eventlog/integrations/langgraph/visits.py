@@ -17,8 +17,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from eventlog.errors import ConflictError, ThreadDeletedError
-from eventlog.integrations.langgraph import records
-from eventlog.integrations.langgraph.records import ANSWERS, CHECKPOINT_EVENT, CHECKPOINTS, WRITES, Located
+from eventlog.graph import records
+from eventlog.graph.records import ANSWERS, CHECKPOINT_EVENT, CHECKPOINTS, WRITES, Located
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 from eventlog.values.diff import same

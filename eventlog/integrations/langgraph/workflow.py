@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from eventlog.errors import InvalidInputError
 from eventlog.front import EventLog
-from eventlog.integrations.langgraph import records
+from eventlog.graph import records
 from eventlog.integrations.langgraph.saver import EventLogSaver
 from eventlog.log.handle import Handle
 from eventlog.log.runtime import off_loop

@@ -14,15 +14,15 @@ from uuid import UUID
 
 import msgspec
 
-from eventlog.integrations.langgraph.codec import snapshot_value
 from eventlog.log.format import Logged
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 from eventlog.values import wire
+from eventlog.values.freeze import SET, Operation
 from eventlog.values.frozen import Frozen, container, leaf
 from eventlog.values.reader import Reader
 from eventlog.values.scalars import WRITERS
-from eventlog.values.wire import Piece
+from eventlog.values.wire import Ext, Piece
 
 CHECKPOINT_EVENT = "langgraph.checkpoint"  # Data: [id, parent id, ts, shape, LangGraph's own channels, extras].
 WRITES_EVENT = "langgraph.writes"  # Data: [checkpoint id, task id, task path, then index, channel, value, ...].
@@ -36,6 +36,9 @@ FOLDS = "lg.f:"  # What removed ancestors gave to each DeltaChannel.
 TRANSCRIPTS = "lg.t:"  # By transcript id.
 LATEST = "lg.l:"  # Under the key "", and only while the latest checkpoint is not the one with the highest id.
 SPACES = "lg."
+
+SNAPSHOT = "lg.snapshot"  # A DeltaChannel's whole value.
+SNAPSHOT_PREFIX = b"\x92" + wire.encode(SNAPSHOT)
 
 VERSION_DIGITS = 32
 
@@ -51,6 +54,15 @@ decode = msgspec.msgpack.decode
 def is_own_channel(channel: str) -> bool:
     """LangGraph's bookkeeping, which is kept out of the thread's state."""
     return channel.startswith(_OWN_CHANNELS)
+
+
+def snapshot_value(piece: Piece) -> Piece | None:
+    code, payload = wire.unwrap(piece) or (None, b"")
+    return payload[len(SNAPSHOT_PREFIX) :] if code == Ext.TAGGED and payload.startswith(SNAPSHOT_PREFIX) else None
+
+
+def state_update(channels: Mapping[str, Frozen]) -> list[Operation]:
+    return [Operation(channel, wire.encode(channel), SET, value) for channel, value in channels.items()]
 
 
 class Located(NamedTuple):
@@ -107,6 +119,10 @@ class Stored:
         self.parent_id: str | None = values.thaw(parent_id)
         self.extras: dict[str, Piece] = values.fields(extras[0]) if extras else {}
 
+    def pointers(self, values: Reader) -> dict[str, list[Any]]:
+        """By channel: a transcript's id, and how many of its entries this checkpoint has."""
+        return values.thaw(self.extras["transcripts"]) if "transcripts" in self.extras else {}
+
     def time_us(self, values: Reader, checkpoint_id: str) -> int | None:
         return time_of(unpack_ts(checkpoint_id, values.thaw(self.ts)))
 
@@ -114,6 +130,17 @@ class Stored:
         """`channel_versions`, `versions_seen` and the other small fields of the checkpoint."""
         step = values.thaw(values.fields(self.metadata).get("step", wire.NIL))
         return unpack_shape(values.thaw(self.shape), step)
+
+
+def open_transcript(values: Reader, record: Piece) -> tuple[list[Piece], dict[int, str]]:
+    messages, ids = parts(values, record)
+    return values.items(messages) or [], values.thaw(ids)
+
+
+def store_transcript(
+    transaction: Transaction, ns: str, transcript_id: str, messages: Piece, ids: dict[int, str]
+) -> None:
+    transaction.put(TRANSCRIPTS + ns, transcript_id, container([messages, leaf(wire.encode(ids))]))
 
 
 def pack_ts(checkpoint_id: str, ts: Any) -> Any:

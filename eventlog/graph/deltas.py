@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from eventlog.cache import Cache
-from eventlog.integrations.langgraph import records, transcripts
-from eventlog.integrations.langgraph.records import FOLDS, Located, Stored, Write, parts
+from eventlog.graph import records
+from eventlog.graph.records import FOLDS, Located, Stored, Write, parts
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
 from eventlog.values import wire
@@ -74,7 +74,7 @@ def _unfold(values: Reader, piece: Piece, trail: Trail) -> None:
 
 def replayed_channels(values: Reader, stored: Stored) -> list[str]:
     """Those with a version and no value. Only the graph knows which of them replay, so all count."""
-    held = values.fields(stored.root).keys() | transcripts.pointers(values, stored).keys()
+    held = values.fields(stored.root).keys() | stored.pointers(values).keys()
     versions = stored.versions(values)["channel_versions"]
     return [channel for channel in versions if channel not in held and not records.is_own_channel(channel)]
 
