@@ -10,12 +10,16 @@ PYTEST_ARGS ?=
 CREWAI_PYTHON := $(or $(EVENTLOG_TEST_CREWAI_PYTHON),.venv-crewai/bin/python)
 CREWAI := $(if $(EVENTLOG_TEST_CREWAI_PYTHON),,.venv-crewai/.installed)
 
+# One of the benchmark's peers pins botocore, so it too has an environment of its own.
+BENCH_PYTHON ?= .venv-bench/bin/python
+BENCH_ARGS ?= --chart docs/bytes-against-turns.svg
+
 ifeq ($(VENV),.venv)
 RUNTIME := .venv/.runtime-installed
 DEV := .venv/.dev-installed
 endif
 
-.PHONY: demo test simulate torture test-crewai lint typecheck format install services
+.PHONY: bench demo test simulate torture test-crewai lint typecheck format install services
 
 demo: $(RUNTIME)
 	$(BIN)/eventlog demo
@@ -31,6 +35,10 @@ simulate: $(DEV)
 
 torture: $(DEV)
 	$(BIN)/python -m tests.torture
+
+# Run `make services` first to include PostgreSQL and S3.
+bench: $(if $(filter .venv-bench/%,$(BENCH_PYTHON)),.venv-bench/.installed)
+	$(BENCH_PYTHON) -m benchmarks.langgraph_savers $(BENCH_ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -71,4 +79,9 @@ services:
 .venv-crewai/.installed: pyproject.toml | $(DEV)
 	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python .venv-crewai
 	$(BIN)/python -m uv pip install --quiet --python $(CREWAI_PYTHON) --editable '.[dev-crewai]'
+	@touch $@
+
+.venv-bench/.installed: pyproject.toml | $(DEV)
+	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
+	$(BIN)/python -m uv pip install --quiet --python .venv-bench/bin/python --editable '.[bench-langgraph]'
 	@touch $@

@@ -12,6 +12,9 @@ from eventlog.log.format import chain, encode_block
 from eventlog.log.history import History
 from eventlog.log.names import Part
 
+# Many small commits are mostly short repeats, which only zstd's slow levels use well. The size bounds the time.
+_DENSE, _DENSE_COMMITS, _DENSE_BYTES = 18, 256, 1 << 20
+
 
 class Link(NamedTuple):
     """One commit's canonical bytes, with the chain's hash before it."""
@@ -42,6 +45,7 @@ def write_pack(history: History, run: list[Link], rank: int = 0) -> Part:
     """With a `rank` the pack is a cover, and is compressed harder since it stays."""
     payload = encode_block(run[0].before, chain(run[-1].before, run[-1].canonical), [link.canonical for link in run])
     part = history.names.pack(run[0].number, run[-1].number, run[-1].seq, len(payload), rank)
-    history.objects.write(part.name, payload, TIGHT if rank else FAST)
+    small_commits = len(run) >= _DENSE_COMMITS and len(payload) <= _DENSE_BYTES
+    history.objects.write(part.name, payload, FAST if not rank else _DENSE if small_commits else TIGHT)
     history.layout.add(part)
     return part
