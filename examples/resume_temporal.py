@@ -36,10 +36,9 @@ async def agent_turn(messages: list[dict]) -> list[dict]:
 class Underwrite:
     @workflow.run
     async def run(self, messages: list[dict]) -> list[dict]:
-        for _ in WORK:
-            messages = await workflow.execute_activity(
-                agent_turn, messages, start_to_close_timeout=timedelta(seconds=8)
-            )
+        for work in WORK:
+            limit = timedelta(seconds=15 if work == "pay" else 120)  # Temporal notices the kill by this time-out.
+            messages = await workflow.execute_activity(agent_turn, messages, start_to_close_timeout=limit)
         return messages
 
 
