@@ -13,7 +13,11 @@ from typing import Any
 import pyarrow as pa
 
 from eventlog import limits
+from eventlog.compaction import retain_thread
+from eventlog.compaction.policy import Retention
+from eventlog.compaction.transient import Stripper
 from eventlog.errors import EncryptionKeyError, EventLogError, OutcomeUnknownError, PrunedError, StoreError
+from eventlog.log import custody
 from eventlog.log.journal import Journal
 from eventlog.log.tenant import Tenant
 from eventlog.query.delta import Version
@@ -38,6 +42,7 @@ class Exported:
     heads: dict[str, bytes] = field(default_factory=dict)  # By key: how far each thread may then be sealed.
     deleted: dict[str, int] = field(default_factory=dict)  # By key: the last generation whose rows must go.
     failed: dict[str, str] = field(default_factory=dict)
+    retained: list[str] = field(default_factory=list)  # The keys of the threads that retention took from.
     left: list[str] = field(default_factory=list)  # The keys that there was no time for.
     gone: str | None = None  # A file of the table that was missing, which usually means that it has moved on.
 
@@ -65,6 +70,7 @@ class Export:
     budget_s: float
     table_rows: int
     threads_to_come: int  # In the whole job, these included.
+    policy: Retention = field(default_factory=Retention)
 
     def run(self, tenant: Tenant) -> Exported:
         objects, result = tenant.objects, Exported()
@@ -74,7 +80,7 @@ class Export:
             for start in range(0, len(self.keys), step):
                 keys = self.keys[start : start + step]
                 buffer.threads += len(keys)
-                each(objects, [partial(_export, tenant, table, key, buffer, result) for key in keys])
+                each(objects, [partial(_export, tenant, table, key, self.policy, buffer, result) for key in keys])
                 if objects.runtime.age_s(began) > self.budget_s:
                     result.left = self.keys[start + step :]
                     break
@@ -84,24 +90,27 @@ class Export:
         return result
 
 
-def _export(tenant: Tenant, table: Table, key: str, buffer: _Buffer, result: Exported) -> None:
-    for rows in _commits(tenant, table, key, result):
+def _export(tenant: Tenant, table: Table, key: str, policy: Retention, buffer: _Buffer, result: Exported) -> None:
+    for rows in _commits(tenant, table, key, policy, result):
         buffer.add(rows)  # Outside `isolated`: the buffer holds other threads' rows too, so its failure ends the task.
 
 
-def _commits(tenant: Tenant, table: Table, key: str, result: Exported) -> Iterator[list[Row]]:
+def _commits(tenant: Tenant, table: Table, key: str, policy: Retention, result: Exported) -> Iterator[list[Row]]:
     """Whole commits only, so that what a damaged thread yields before it fails is a valid watermark."""
     with isolated(key, result.failed):
         journal = tenant.open(key)
         before_export(journal)
+        if policy and retain_thread.apply(journal, policy):
+            result.retained.append(key)
         with journal.reading() as view:
             head = view.head
-        mark, first, maker = table.unexported(journal.history, head)
+            stripper = Stripper(policy.transient if policy.transient and not custody.hold_of(view) else ())
+        mark, _, first, maker = table.unexported(journal.history, head)
         if head.base and mark.generation < head.generation:
             # Even if it has no rows: the commit is what stops a slower job from adding some.
             result.deleted[key] = head.generation - 1
         if mark.segment <= head.number:
-            yield from maker.commits(first)
+            yield from map(stripper.rows, maker.commits(first))
             result.heads[key] = encode(head.snapshot({}))
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from eventlog import telemetry
-from eventlog.compaction import rewrite
+from eventlog.compaction import erase, policy, retain, rewrite
 from eventlog.compaction.export import Export, Exported
 from eventlog.compaction.settle import Settle, Settled
 from eventlog.compaction.workers import Processes, RayCluster, Task, Workers, local_cores
@@ -42,6 +42,8 @@ class Report:
 
     threads: int = 0
     events: int = 0  # Added to the audit table.
+    retention_threads: int = 0  # Those that retention pruned, emptied or deleted.
+    retention_rows: int = 0  # Audit rows that outlived their events and have now expired too.
     objects_before: int = 0
     objects_after: int = 0
     bytes_before: int = 0
@@ -92,6 +94,7 @@ class _Job:
         self._table = Table(self._objects, delta.Version())
         self._totals: Counter[str] = Counter()
         self._failed: dict[str, str] = {}
+        self._failed_keys: dict[str, str] = {}
         self._waiting: dict[str, int] = {}
         self._wait = (self._objects.runtime.stamp(), 0.0)
         self._done = self._total = 0
@@ -99,7 +102,10 @@ class _Job:
     def run(self, keys: Iterable[str] | None, wait: bool) -> Report:
         runtime = self._objects.runtime
         began = runtime.stamp()
+        self._failed |= erase.finish_due(self._tenant, wait)
         found = {key for key, _ in self._tenant.newest(TAIL)} if keys is None else set(keys)
+        retention = retain.Pass(self._tenant) if keys is None else None
+        found |= retention.keys if retention else set()
         self._table = self._table.latest()
         # If the table was removed, the threads that it held go into its first version all together, or not at all.
         lost = self._table.version.number < 0 and {
@@ -107,6 +113,10 @@ class _Job:
         }
         self._work(sorted(found | (lost or set()), key=lambda key: from_key(key) or key), at_once=bool(lost))
         try:
+            if retention:
+                failed = dict(self._failed_keys)
+                self._totals["retention_rows"] += retention.finish(failed)
+                self._note_failures(failed)
             rewrite.merge_small_files(self._table)
         except CorruptionError as error:
             self._failed[self._objects.place(AUDIT)] = str(error)
@@ -144,6 +154,7 @@ class _Job:
             # The last round's threads are sealed meanwhile, so that no worker waits for the commit.
             results = self.workers.run([*exports, *settles])
             exported: list[Exported] = list(islice(results, len(exports)))
+            self._totals["retention_threads"] += sum(len(result.retained) for result in exported)
             export_s, committed = runtime.age_s(began), self._commit(exported)
             self._take_settled(results)
             if committed:
@@ -167,10 +178,11 @@ class _Job:
         table, to_come, count = self._table, len(queue), self.workers.count
         size = min(_THREADS_AN_EXPORT, -(-to_come // count))
         tasks: list[Export] = []
+        retention = policy.load(self._objects).policy  # Each round, so that a long job heeds a change.
         while queue and (everything or len(tasks) < count):
             keys = [queue.popleft() for _ in range(min(size, len(queue)))]
             version = replace(table.version, files={file.path: file for file in table.files_for(keys)}, removed_s={})
-            tasks.append(Export(version, keys, budget_s, table.version.rows, to_come))
+            tasks.append(Export(version, keys, budget_s, table.version.rows, to_come, retention))
         return tasks
 
     def _commit(self, exported: list[Exported]) -> bool:
@@ -209,6 +221,7 @@ class _Job:
             self._progress(self._done, self._total)
 
     def _note_failures(self, failed: dict[str, str]) -> None:
+        self._failed_keys |= failed
         self._failed |= {from_key(key) or key: reason for key, reason in failed.items()}
 
 

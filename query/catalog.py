@@ -9,6 +9,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 _WORD = re.compile(r"\w+")
+_SOURCE = re.compile(r"\b(?:from|join)\s+(\w+)")
+_OWN_NAME = re.compile(r"(\w+) as \(")
 _LISTS_VIEWS = {"show", "tables", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master", "pg_catalog"}
 
 
@@ -60,5 +62,5 @@ def views_for(query: str) -> list[Definition]:
 @cache
 def _sources(name: str) -> list[str]:
     everything = _read("views")
-    read = re.findall(r"\b(?:from|join)\s+(\w+)", everything[name].sql.lower())
-    return sorted(everything.keys() & read)
+    sql = everything[name].sql.lower()
+    return sorted(everything.keys() & set(_SOURCE.findall(sql)) - set(_OWN_NAME.findall(sql)))

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import duckdb
 
+from eventlog import telemetry
 from eventlog.errors import CorruptionError, EventLogError, InvalidInputError, StoreUnavailableError
 from eventlog.log.tenant import Tenant
-from eventlog.query import catalog, delta, states
+from eventlog.query import catalog, delta, erasures, states
 from eventlog.query.files import FileGoneError
 from eventlog.query.result import Result
 from eventlog.query.scan import Events, StaleError, new_fresh_cache
@@ -92,7 +93,8 @@ def _memory(tenant: Tenant) -> _Memory:
 def run(tenant: Tenant, query: str, params: Params = None) -> Result:
     memory = _memory(tenant)
     database = memory.database = memory.database or _Database()
-    return _run(tenant, database, query, params, _READING, None, None)
+    with telemetry.span("sql", tenant=tenant.objects.tenant):
+        return _run(tenant, database, query, params, _READING, None, None)
 
 
 def restricted(
@@ -169,6 +171,9 @@ def _attempt(
     try:
         _check_statement(connection, query, allowed)
         connection.register("_rows", events)
+        if any(view.name == "erasures" for view in views):
+            named = "erasures" in catalog.words(query)  # Merely listing the views reads no receipts.
+            connection.register("_erasures", erasures.rows(events.objects if named else None))
         if with_state_at:
             connection.execute(states.MACRO.format(query=number))
         for view in views:

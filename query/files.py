@@ -89,14 +89,20 @@ def full_file_rows(table_rows: int) -> int:
 
 
 def write_files(objects: Objects, rows: Any, version: int, table_rows: int) -> list[DataFile]:
-    """Store rows for `version` to add, ordered by day, thread and seq, in a table of about `table_rows`."""
+    """Store rows for `version` to add to a table of about `table_rows`.
+
+    Each file takes a range of threads, and holds it by day, then thread, then seq.
+    """
     if not len(rows):
         return []
-    keys = pa.table({"day": _days(rows), "thread_id": rows["thread_id"], "seq": rows["seq"]})
-    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
+    by_thread = pc.sort_indices(rows, [("thread_id", "ascending"), ("seq", "ascending")])
     count = -(-len(rows) // max(1, round(len(rows) / full_file_rows(table_rows))))
-    starts = range(0, len(rows), count)
-    return [_write(objects, rows.take(order[at : at + count]), version, _group_rows(table_rows)) for at in starts]
+    days, files = _days(rows), []
+    for start in range(0, len(rows), count):
+        indexes = by_thread[start : start + count]
+        ordered = rows.take(indexes.take(pc.sort_indices(days.take(indexes))))  # The sort is stable.
+        files.append(_write(objects, ordered, version, _group_rows(table_rows)))
+    return files
 
 
 def _days(rows: Any) -> Any:
@@ -231,10 +237,22 @@ class FileReader:
             groups = map(self._metadata.row_group, self.groups)
             return [Span(*bounds(group, "thread_id"), *bounds(group, "time")) for group in groups]
 
-    def read(self, groups: Sequence[int], columns: Sequence[str], dictionaries: Sequence[str] = ()) -> Any:
+    def thread_ids(self, groups: Sequence[int]) -> list[list[str]]:
+        """Those in each of these row groups. A group's bounds alone pass many that it lacks."""
+        ids, found, start = self.read(groups, ["thread_id"], exact=True)["thread_id"], [], 0
+        for count in (self._metadata.row_group(group).num_rows for group in groups):
+            found.append(ids.slice(start, count).unique().to_pylist())
+            start += count
+        return found
+
+    def read(
+        self, groups: Sequence[int], columns: Sequence[str], dictionaries: Sequence[str] = (), exact: bool = False
+    ) -> Any:
         """It sends requests in parallel, so it must not run inside `together`."""
         with self._parsing():
-            ranges = self._ranges(groups, columns)
+            # In a scan of the whole file a request costs more than the bytes between two column chunks.
+            scans = self._objects.store.remote and not exact and len(groups) == len(self.groups) > 1
+            ranges = self._ranges(groups, columns, 64 * _GAP_BYTES if scans else _GAP_BYTES)
             parts = self._objects.together([partial(self.get, start, stop) for start, stop in ranges])
             source = _Fetched(self, [start for start, _ in ranges], parts)
             # Arrow's own threads must never call Python: that can hang a process as it exits.
@@ -247,10 +265,8 @@ class FileReader:
             )
             return file.read_row_groups(groups, list(columns), use_threads=False)
 
-    def _ranges(self, groups: Sequence[int], columns: Sequence[str]) -> list[tuple[int, int]]:
+    def _ranges(self, groups: Sequence[int], columns: Sequence[str], gap_bytes: int) -> list[tuple[int, int]]:
         indexes = sorted(map(SCHEMA.get_field_index, columns))
-        # Across many groups a request costs more than the bytes between two column chunks.
-        gap_bytes = 64 * _GAP_BYTES if self._objects.store.remote and len(groups) > 4 else _GAP_BYTES
         ranges: list[tuple[int, int]] = []
         for group in map(self._metadata.row_group, groups):
             for chunk in map(group.column, indexes):

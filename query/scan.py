@@ -6,6 +6,7 @@ was is read from the log, where sealing and collecting lose nothing. Only prunin
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
@@ -32,6 +33,7 @@ _DICTIONARIES = ("type",)
 _SCANNED = pa.schema(
     [(f.name, pa.dictionary(pa.int32(), f.type) if f.name in _DICTIONARIES else f.type) for f in SCHEMA][:-3]
 )
+_NAMES_THREADS = re.compile(r"thread_id ==|is_in\(thread_id")
 _THREADS_AT_ONCE = 64
 _FILES_AT_ONCE = 4
 _ROWS_AT_ONCE = 8192
@@ -47,6 +49,7 @@ class Fresh(NamedTuple):
 
     number: int
     mark: Mark
+    since_us: int  # No row of the thread is older.
     detail: bool
     deleted: bool  # The table's rows are of a generation that is gone.
     rows: list[Any]
@@ -62,10 +65,11 @@ class Events(ds.Dataset):  # type: ignore[misc]
     def __init__(self, tenant: Tenant, latest: Callable[[], Table], cache: Cache[str, Fresh]) -> None:
         self.error: Exception | None = None  # DuckDB would keep only its text.
         self.cancelled = threading.Event()
+        self.objects = tenant.objects
         self._tenant, self._latest, self._cache = tenant, latest, cache
         self._lock = threading.Lock()
         self._opened: tuple[dict[str, int], Table] | None = None
-        self._heads: dict[str, Any] = {}
+        self._heads: dict[str, int] = {}
 
     @property
     def schema(self) -> Any:
@@ -125,12 +129,16 @@ class Events(ds.Dataset):  # type: ignore[misc]
         recent_us = (table.files[0].span.last_us or 0) - DAY_US if table.files else 0
         mark = table.mark(key, recent_us)
         if mark.segment >= listed and key not in self._heads:
-            return Fresh(listed, mark, True, False, [])
+            return Fresh(listed, mark, recent_us, True, False, [])
         cached = self._cache.get(key)
-        usable = cached and cached.number >= listed and cached.detail >= detail
-        if usable and cached and cached.mark == (table.mark(key) if cached.mark.segment else mark):
-            if self._heads.setdefault(key, cached.number) == cached.number:
-                return cached
+        if (
+            cached is not None
+            and cached.number >= listed
+            and cached.detail >= detail
+            and cached.mark == (table.mark(key, cached.since_us))
+            and self._heads.setdefault(key, cached.number) == cached.number
+        ):
+            return cached
         try:
             fresh = self._read_thread(table, key, detail)
         except PrunedError as error:
@@ -147,7 +155,7 @@ class Events(ds.Dataset):  # type: ignore[misc]
         # Two scans in one query see the same events, though a writer goes on.
         if (number := self._heads.setdefault(key, head.number)) != head.number:
             head = journal.history.head_at(number)
-        mark, first, maker = table.unexported(journal.history, head, detail)
+        mark, since_us, first, maker = table.unexported(journal.history, head, detail)
         if first > max(mark.segment, head.base) + 1 and table.latest() is not table:
             raise StaleError
         tables, rows = [], list[Row]()
@@ -158,7 +166,7 @@ class Events(ds.Dataset):  # type: ignore[misc]
                 tables.append(to_arrow(rows))
                 rows = []
         tables += [to_arrow(rows)] if rows else []
-        return Fresh(head.number, mark, detail, 0 < mark.segment <= head.base, tables)
+        return Fresh(head.number, mark, since_us, detail, 0 < mark.segment <= head.base, tables)
 
 
 class _Scanner(NamedTuple):
@@ -175,6 +183,9 @@ def _filtered(rows: Any, condition: Any) -> Any:
 def _read(table: Table, file: DataFile, columns: list[str], condition: Any, deleted: list[str]) -> Any:
     reader = table.reader(file)
     groups = _passing(reader.groups, lambda group: reader.spans[group], condition)
+    if len(groups) > 1 and _NAMES_THREADS.search(str(condition)):
+        held = [(group, id) for group, ids in zip(groups, reader.thread_ids(groups), strict=True) for id in ids]
+        groups = sorted({group for group, _ in _passing(held, lambda pair: Span(pair[1], pair[1]), condition)})
     if not groups:
         return None
     hidden = [key for key in deleted if file.span.may_hold(from_key(key))]

@@ -36,6 +36,13 @@ COMMANDS: dict[str, str] = {
     "resolve": "runs:resolve",
     # Upkeep
     "compact": "compact:compact",
+    "stats": "stats:stats",
+    "verify": "verify:verify",
+    "retention": "retention:retention",
+    "hold": "retention:hold",
+    "release": "retention:release",
+    "label": "erase:label",
+    "erase": "erase:erase",
     "key": "key:key",
 }
 

@@ -13,6 +13,7 @@ import typer
 
 from eventlog.cli import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+from eventlog.cli.retention import show_losses
 from eventlog.errors import ConflictError, InvalidInputError, OutcomeUnknownError, StoreUnavailableError
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def compact(
     every: Annotated[str | None, typer.Option(metavar="TIME", help="Repeat until stopped: 30s, 5m, 1h.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes. Default: one a core.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what retention would take.")] = False,
     store: StoreOption = DEFAULT_STORE,
     tenant: TenantOption = DEFAULT_TENANT,
     as_json: JsonOption = False,
@@ -36,6 +38,8 @@ def compact(
     period_s = None if every is None else _parse_period(every)
     logging.getLogger("eventlog.compaction").addHandler(logging.NullHandler())  # Failures are printed below.
     with open_log(store, tenant) as log:
+        if dry_run:
+            return show_losses(log, log.retention(), as_json)
 
         def once() -> Report:
             with output.progress("Compacting") as progress:
@@ -71,7 +75,7 @@ def _print(report: Report, as_json: bool, repeats: bool) -> None:
     size, count = output.format_bytes, output.count
     if as_json:
         output.print_json(asdict(report), indent=None if repeats else 2)
-    elif not (report.threads or report.events or report.failed):
+    elif not (report.threads or report.events or report.retention_rows or report.failed):
         output.line("Nothing to compact.")
     else:
         output.line(
@@ -83,6 +87,9 @@ def _print(report: Report, as_json: bool, repeats: bool) -> None:
             f"{size(report.bytes_after)} in {count(report.objects_after, 'object')}"
         )
         output.line(f"Audit table:  {size(report.table_bytes)} in {count(report.table_files, 'file')}")
+        if report.retention_threads or report.retention_rows:
+            threads, rows = count(report.retention_threads, "thread"), count(report.retention_rows, "audit row")
+            output.line(f"Retention:    took from {threads}, and removed {rows}")
         if report.wait_s:
             output.line(f"The replaced objects go at a compaction {report.wait_s:.0f} s from now, or with --wait.")
     sys.stdout.flush()
