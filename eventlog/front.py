@@ -19,7 +19,10 @@ from eventlog.values.redaction import Redaction, Rule, rules_from_environment
 if TYPE_CHECKING:
     import threading
 
+    from eventlog.compaction.erase import Erasure
     from eventlog.compaction.job import Report
+    from eventlog.compaction.policy import Retention
+    from eventlog.compaction.verify import Verification
     from eventlog.query.result import Result
     from eventlog.runs import RunHandle, RunInfo, Workflow
 
@@ -169,6 +172,64 @@ class EventLog:
 
     async def acompact(self, *, wait: bool = False, workers: int | None = None, ray: str | None = None) -> Report:
         return await off_loop(self.compact, wait=wait, workers=workers, ray=ray)
+
+    def set_retention(
+        self,
+        *,
+        history_days: float | None = None,
+        history_checkpoints: int | None = None,
+        run_days: float | None = None,
+        idle_days: float | None = None,
+        audit_days: float | None = None,
+        transient: Sequence[str] = (),
+    ) -> None:
+        """Replace the tenant's retention policy, which compaction applies. Without arguments, everything is kept."""
+        from eventlog.compaction import policy
+
+        retention = policy.Retention(history_days, history_checkpoints, run_days, idle_days, audit_days, transient)
+        policy.save(self._tenant.objects, retention)
+
+    async def aset_retention(self, **rules: Any) -> None:
+        await off_loop(self.set_retention, **rules)
+
+    def retention(self) -> Retention:
+        """The tenant's policy, with the fields of `set_retention`."""
+        from eventlog.compaction import policy
+
+        self._tenant.objects.keyring()
+        return policy.load(self._tenant.objects).policy
+
+    async def aretention(self) -> Retention:
+        return await off_loop(self.retention)
+
+    def erase(
+        self,
+        *thread_ids: str,
+        subject: str | None = None,
+        actor: str,
+        reason: str,
+        wait: bool = True,
+        dry_run: bool = False,
+    ) -> Erasure:
+        """Remove these threads or a subject's, and their forks, from every object in the store, and leave a receipt.
+
+        On S3 it waits out the grace period. Unless the result is `complete`, its `remaining` says what is left and why.
+        """
+        from eventlog.compaction.erase import erase
+
+        return erase(self._tenant, thread_ids, subject=subject, actor=actor, reason=reason, wait=wait, dry_run=dry_run)
+
+    async def aerase(self, *thread_ids: str, **options: Any) -> Erasure:
+        return await off_loop(self.erase, *thread_ids, **options)
+
+    def verify(self, against: str | None = None, *, repair: bool = False) -> Verification:
+        """Check every object, and the history against an earlier result's `digest`. Only `repair` writes."""
+        from eventlog.compaction.verify import verify
+
+        return verify(self._tenant, against, repair)
+
+    async def averify(self, against: str | None = None, *, repair: bool = False) -> Verification:
+        return await off_loop(self.verify, against, repair=repair)
 
     def close(self) -> None:
         """Wait for background packing and free the caches. Events are durable without it, and the log stays usable."""

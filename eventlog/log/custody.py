@@ -26,12 +26,18 @@ LINKS, HOLDS = "links/", "holds/"
 
 _LABELS = "labels"
 _LABEL_BYTES = 12
+_SUBJECT = "s"
 
 
 def subject_label(objects: Objects, subject: str) -> str:
     """A digest, so that no name shows in the store. In an encrypted tenant it cannot be guessed either."""
     text, keyring = f"subject/{check_name(subject, 'A subject')}", objects.keyring()
-    return (keyring.get(1).derive(text) if keyring else sha256(text.encode()).digest())[:_LABEL_BYTES].hex()
+    digest = keyring.get(1).derive(text) if keyring else sha256(text.encode()).digest()
+    return _SUBJECT + digest[:_LABEL_BYTES].hex()
+
+
+def is_subject(label: str) -> bool:
+    return label.startswith(_SUBJECT)
 
 
 def copy_label(key: str, generation: int | None = None) -> str:
@@ -90,6 +96,11 @@ def hold_of(view: View) -> dict[str, Any] | None:
     """The hold's `reason`, `actor` and `time_us`."""
     piece = view.record(CUSTODY, HOLD)
     return view.values.thaw(piece) if piece else None
+
+
+def maybe_held(objects: Objects) -> list[str]:
+    """The keys of the threads that were ever held."""
+    return [entry.key.removeprefix(HOLDS) for entry in objects.scan(HOLDS)]
 
 
 def hold(handle: Handle, reason: str, actor: str | None) -> None:

@@ -162,7 +162,7 @@ class Keyring:
             objects.delete(
                 [name for name, other in list_keys(objects).files.items() if other <= key_id and name != kept]
             )
-            objects.purge_versions(KEYS)
+            objects.purge(KEYS)
         except EventLogError as error:
             raise type(error)(
                 f"The new key is in use, but copies that the old key opens may remain in {objects.place(KEYS)}. "

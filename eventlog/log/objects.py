@@ -122,11 +122,10 @@ class Objects:
             self.require_writable()
             self.store.delete([self.prefix + name for name in names])
 
-    def purge_versions(self, prefix: str) -> int:
-        """Remove what a versioned bucket keeps of deleted objects. Returns how many versions."""
+    def purge(self, prefix: str) -> None:
+        """Remove the bytes that no listing shows: a versioned bucket's old versions, a folder's temporary files."""
         self.require_writable()
-        purge = getattr(self.store, "purge_versions", None)
-        return int(purge(self.prefix + prefix)) if purge else 0
+        self.store.purge_versions(self.prefix + prefix)
 
     def require_writable(self) -> None:
         if self.read_only:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventlog.errors import ConflictError
-from eventlog.log import leases
+from eventlog.log import custody, leases
 from eventlog.log.handle import Handle
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
@@ -32,6 +32,8 @@ def as_stored(handle: Handle, value: Any, name: str = "value") -> Any:
 def start(handle: Handle, workflow: Workflow, input: Any, parent: tuple[str, int] | None = None) -> None:
     input = as_stored(handle, input, "input")
     input_digest = digest(input)
+    # A child is given its parent's data, so erasing the parent takes it too.
+    inherit = custody.inherit(Handle(handle.tenant, parent[0]), handle) if parent else None
 
     def build(transaction: Transaction) -> None:
         found = records.read_state(transaction)
@@ -39,6 +41,8 @@ def start(handle: Handle, workflow: Workflow, input: Any, parent: tuple[str, int
             state = State(workflow.name, workflow.version, workflow.tools, input_digest=input_digest, parent=parent)
             state.forkable = workflow._replays
             begin(transaction, handle.thread_id, state, input, None)
+            if inherit:
+                inherit(transaction)
         elif (found.workflow, found.input_digest, found.parent) != (workflow.name, input_digest, parent):
             raise ConflictError(
                 f"Run {handle.thread_id!r} was already started, with another workflow or input. Use a new run id."

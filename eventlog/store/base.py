@@ -67,6 +67,10 @@ class Store(ABC):
     def now(self) -> float:
         """An estimate of the store's clock in Unix seconds, from its latest replies. Sends no request."""
 
+    def purge_versions(self, prefix: str) -> int:
+        """Remove what is still kept under `prefix` of deleted or unfinished objects. Returns how many."""
+        return 0
+
     def scan(self, prefix: str, *, details: bool = False) -> Iterator[Entry]:
         """Every key under `prefix`, a page at a time."""
         after = ""

@@ -223,6 +223,22 @@ class LocalStore(Store):
             directory = os.path.dirname(directory)
         return directory
 
+    def purge_versions(self, prefix: str) -> int:
+        """Remove the temporary files of writers that died. A live one notices, and starts again."""
+        check_listing(prefix, 1)
+        count = 0
+        try:
+            for folder, _, names in os.walk(self._base + prefix):
+                for path in (os.path.join(folder, name) for name in names if name.startswith(".tmp-")):
+                    with suppress(FileNotFoundError):
+                        if os.stat(path).st_nlink == 1:  # With two it is an object whose name may not be flushed yet.
+                            os.unlink(path)
+                            count += 1
+                            sync_directory(folder)
+        except OSError as error:
+            raise refusal(error, "delete temporary files", self.url) from error
+        return count
+
     def now(self) -> float:
         return time.time()
 

@@ -15,7 +15,9 @@ KEY, OTHER_KEY, THIRD_KEY = (base64.b64encode(bytes([n]) * 32).decode() for n in
 
 
 def raw_objects(url):
-    """(name, bytes) of every file in a folder, hidden ones too, or of every version of every object in a bucket."""
+    """(name, bytes) of all in a store object, a folder (hidden files too) or a bucket (old versions too)."""
+    if not isinstance(url, str):
+        return [(entry.key, url.get(entry.key)) for entry in url.scan("")]
     if not url.startswith("s3://"):
         return [(str(path.relative_to(url)), path.read_bytes()) for path in Path(url).rglob("*") if path.is_file()]
     bucket = url.split("/")[2]

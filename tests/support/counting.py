@@ -43,5 +43,8 @@ class CountingStore(Store):
         self._add(requests=1, delete=1)
         self.inner.delete(keys)
 
+    def purge_versions(self, prefix):
+        return self.inner.purge_versions(prefix)
+
     def now(self):
         return self.inner.now()

@@ -1,0 +1,227 @@
+"""Erasure: deleting threads, then seeing to it that no object in the store holds their content.
+
+The order is stored under `erasures/todo/` before anything is deleted, so compaction finishes what a crash or the grace
+period leaves. It looks once more a day later, for what a stalled writer or job put there afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import msgspec
+
+from eventlog.compaction import rewrite
+from eventlog.compaction.erase_search import Found, Search
+from eventlog.errors import EncryptionKeyError, EventLogError, InvalidInputError, LegalHoldError, PrunedError
+from eventlog.log.collect import collect
+from eventlog.log.handle import Handle
+from eventlog.log.head import Head
+from eventlog.log.history import History
+from eventlog.log.names import Names, check_name
+from eventlog.log.seal import bury
+from eventlog.log.tenant import Tenant
+from eventlog.query import delta, erasures
+from eventlog.query.erasures import Receipt, Target
+from eventlog.query.files import AUDIT
+from eventlog.query.table import Table
+from eventlog.runs import hints
+
+GRACE = "It waits out the grace period, and the next compaction after that deletes it."
+
+_TODO = "erasures/todo/"
+_LOOK_AGAIN_S = 86_400
+_SEARCHES = 5
+_WAITS = 3
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """The threads that were erased, forks included. `remaining` gives the reason for each place that is not clean."""
+
+    threads: list[str] = field(default_factory=list)
+    remaining: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        return not self.remaining
+
+
+class _Order(msgspec.Struct):
+    receipt: Receipt
+    links: list[str]
+
+
+def erase(
+    tenant: Tenant,
+    thread_ids: Sequence[str],
+    *,
+    subject: str | None,
+    actor: str,
+    reason: str,
+    wait: bool = True,
+    dry_run: bool = False,
+) -> Erasure:
+    objects = tenant.objects
+    actor, reason = check_name(actor, "An actor"), check_name(reason, "A reason")
+    thread_ids = [check_name(thread_id, "A thread id") for thread_id in thread_ids]
+    if not thread_ids and subject is None:
+        raise InvalidInputError("Name the threads to erase, or a subject.")
+    if not dry_run:
+        objects.require_writable()
+    search = Search(tenant, thread_ids, subject)
+    found = search.first()
+    if found.held:
+        held = ", ".join(map(repr, sorted(found.held)[:10]))
+        raise LegalHoldError(f"Nothing was erased, because a legal hold covers {held}.")
+    if dry_run:
+        return Erasure(sorted({target.thread_id for target in found.targets}), _unreadable(tenant, found))
+    work, unreadable = _Work(tenant), _unreadable(tenant, found)
+    for _ in range(_SEARCHES):  # A fork may have been under way.
+        if not found.targets:
+            break
+        work.begin(found, actor, objects.redaction.text(reason) if objects.redaction else reason)
+        found = search.again()
+    remaining = work.finish(wait) | unreadable
+    remaining |= {objects.place(Names(late.key).home): "It was forked during the erasure." for late in found.targets}
+    return Erasure(sorted({target.thread_id for target in work.targets}), remaining)
+
+
+def _unreadable(tenant: Tenant, found: Found) -> dict[str, str]:
+    return {
+        tenant.objects.place(Names(key).home): f"It cannot be read, so it was not erased. {why}"
+        for key, why in found.unreadable.items()
+    }
+
+
+def finish_due(tenant: Tenant, wait: bool) -> dict[str, str]:
+    """Go on with earlier erasures. Returns what stands in their way, other than time."""
+    objects, work = tenant.objects, _Work(tenant)
+    now = _todo_name(objects.store.now(), "~")
+    for entry in takewhile(lambda entry: entry.key <= now, objects.scan(_TODO)):
+        with work.noting(entry.key):
+            if order := erasures.read(objects, entry.key, _Order):
+                work.resume(entry.key, order)
+    return {place: why for place, why in work.finish(wait).items() if why != GRACE}
+
+
+def _todo_name(due_s: float, receipt_id: str) -> str:
+    return f"{_TODO}{int(due_s):011}-{receipt_id}"
+
+
+class _Work:
+    def __init__(self, tenant: Tenant) -> None:
+        self.targets: list[Target] = []
+        self._tenant, self._objects = tenant, tenant.objects
+        self._orders: dict[str, _Order] = {}
+        self._heads: dict[str, Head] = {}  # By key, from after the deletion.
+        self._remaining: dict[str, str] = {}
+
+    @contextmanager
+    def noting(self, name: str) -> Iterator[None]:
+        """One obstacle must not keep the rest from being erased."""
+        try:
+            yield
+        except EncryptionKeyError:
+            raise
+        except EventLogError as error:
+            self._remaining.setdefault(self._objects.place(name), str(error))
+
+    def begin(self, found: Found, actor: str, reason: str) -> None:
+        objects = self._objects
+        now_us = int(objects.store.now() * 1e6)
+        receipt_id = f"{now_us // 1000:011x}{objects.runtime.random_bytes(5).hex()}"
+        order = _Order(Receipt(receipt_id, now_us, actor, reason, found.targets), sorted(found.links))
+        objects.write(name := _todo_name(0, receipt_id), msgspec.json.encode(order))
+        self.resume(name, order)
+
+    def resume(self, name: str, order: _Order) -> None:
+        self._objects.write(erasures.RECEIPTS + order.receipt.id, msgspec.json.encode(order.receipt))
+        self._orders[name] = order
+        self.targets += order.receipt.targets
+        for target in order.receipt.targets:
+            with self.noting(Names(target.key).home):
+                self._delete(target)
+
+    def _delete(self, target: Target) -> None:
+        past = self._tenant.open(target.key).past()
+        if past.generation == target.generation:
+            handle = Handle(self._tenant, target.thread_id)
+            handle.generation = target.generation
+            handle.delete(past_lease=True)
+        journal = self._tenant.open(target.key)
+        with journal.reading() as view:
+            head = view.head
+        if head.base >= journal.history.layout.first:
+            with suppress(PrunedError):  # A compaction got there first.
+                bury(journal.history, head)
+        self._heads[target.key] = head
+
+    def finish(self, wait: bool) -> dict[str, str]:
+        if not self._orders:
+            return self._remaining
+        objects, rows_gone = self._objects, False
+        with self.noting(AUDIT):
+            removals = [rewrite.Removal(key, head.generation - 1) for key, head in self._heads.items()]
+            rewrite.remove_rows(objects, removals)
+            rows_gone = True
+        for attempt in range(_WAITS + 1):
+            wait_s = max((self._collect(key, rows_gone) for key in self._heads), default=0)
+            if not (wait and wait_s) or attempt == _WAITS:
+                break
+            objects.runtime.sleep(wait_s)
+        with self.noting(AUDIT):
+            rewrite.vacuum(Table.load(objects), now=True)
+            delta.trim(objects, now=True)
+        with self.noting(hints.DUE):
+            objects.delete([entry.key for entry in objects.scan(hints.DUE) if self._is_dead_hint(entry.key)])
+        prefixes = [prefix for key in self._heads for prefix in (Names(key).tail, Names(key).home)]
+        for prefix in (AUDIT, hints.DUE, *prefixes):
+            with self.noting(prefix):
+                objects.purge(prefix)
+        for key in self._heads:
+            with self.noting(Names(key).home):
+                self._find_leftovers(key)
+        if not self._remaining:
+            with self.noting(_TODO):
+                self._close()
+        return self._remaining
+
+    def _collect(self, key: str, rows_gone: bool) -> float:
+        with self.noting(Names(key).home):
+            # The segment that deletes the thread is what hides its rows, for as long as there are any.
+            return collect(History(self._objects, Names(key)), self._heads[key].base if rows_gone else 0).wait_s
+        return 0.0
+
+    def _is_dead_hint(self, name: str) -> bool:
+        hint = hints.parse(name)
+        return hint is not None and hint.key in self._heads and hint.number <= self._heads[hint.key].base
+
+    def _find_leftovers(self, key: str) -> None:
+        objects, names, head = self._objects, Names(key), self._heads[key]
+        for entry in (*objects.scan(names.tail), *objects.scan(names.home)):
+            if part := names.parse(entry.key):
+                dead = part.kind != "tombstone" and (part.first if part.kind == "pack" else part.last) < head.base
+                why = GRACE if dead else None
+            elif (generation := entry.key.removeprefix(names.artifacts).partition("/")[0]).isdigit():
+                why = GRACE if int(generation) < head.generation else None
+            else:
+                why = "Something other than eventlog put it there, so it was left alone."
+            if why:
+                self._remaining[objects.place(entry.key)] = why
+
+    def _close(self) -> None:
+        objects = self._objects
+        links = [link for order in self._orders.values() for link in order.links]
+        objects.delete(links)
+        for prefix in sorted({link.rpartition("/")[0] + "/" for link in links}):
+            objects.purge(prefix)
+        for name, order in self._orders.items():
+            if name == _todo_name(0, order.receipt.id):
+                again = _todo_name(objects.store.now() + _LOOK_AGAIN_S, order.receipt.id)
+                objects.write(again, msgspec.json.encode(_Order(order.receipt, [])))
+                erasures.complete(objects, order.receipt)
+        objects.delete(list(self._orders))
+        objects.purge(_TODO)

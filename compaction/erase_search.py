@@ -1,0 +1,101 @@
+"""Finding what an erasure must take: the threads that it names, a subject's, and every copy of those."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eventlog.errors import CorruptionError, FormatError, InvalidInputError
+from eventlog.log import custody
+from eventlog.log.names import from_key, to_key
+from eventlog.log.tenant import Tenant
+from eventlog.query.erasures import Target
+
+
+@dataclass
+class Found:
+    targets: list[Target] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+    links: set[str] = field(default_factory=set)  # Those that tie a subject to these threads.
+    unreadable: dict[str, str] = field(default_factory=dict)  # Why, by thread key.
+
+
+class _Seen(NamedTuple):
+    thread_id: str
+    generation: int
+    exists: bool
+    held: bool
+    labels: list[str]
+
+
+class Search:
+    """Links only suggest threads. One that still exists is taken only if its own labels say so."""
+
+    def __init__(self, tenant: Tenant, thread_ids: Sequence[str], subject: str | None) -> None:
+        self._tenant, self._objects = tenant, tenant.objects
+        self._subject = None if subject is None else custody.subject_label(tenant.objects, subject)
+        self._wanted = {self._subject} if self._subject else set()
+        self._taken: set[tuple[str, int]] = set()
+        self._seen: dict[str, _Seen | None] = {}
+        self._found = Found()
+        self._roots = {to_key(thread_id): thread_id for thread_id in thread_ids}
+
+    def first(self) -> Found:
+        for key, thread_id in self._roots.items():
+            if seen := self._look(key):
+                if not (seen.exists or seen.generation):
+                    raise InvalidInputError(f"There is no thread {thread_id!r}, and never was. Nothing was erased.")
+                self._take(key, seen.generation if seen.exists else seen.generation - 1, seen)
+        return self._follow()
+
+    def again(self) -> Found:
+        """What has been linked since."""
+        self._found, self._seen = Found(), {}
+        return self._follow()
+
+    def _follow(self) -> Found:
+        labelled = custody.linked(self._objects, self._subject) if self._subject else []
+        candidates = dict.fromkeys(labelled)
+        # A copy's copy is found through the one between, even if that is deleted.
+        keys = deque(visited := {*self._roots, *(key for key, _ in labelled)})
+        while keys:
+            for key, generation in custody.linked(self._objects, custody.copy_label(keys.popleft())):
+                candidates[key, generation] = None
+                if key not in visited:
+                    visited.add(key)
+                    keys.append(key)
+        direct, count = set(labelled), -1
+        while count != len(self._taken):
+            count = len(self._taken)
+            for key, generation in candidates:
+                if (key, generation) in self._taken or not (seen := self._look(key)):
+                    continue
+                if generation < seen.generation:  # Deleted already, so only its remains are at stake.
+                    self._take(key, generation, seen, with_copies=(key, generation) in direct)
+                elif generation == seen.generation and not self._wanted.isdisjoint(seen.labels):
+                    self._take(key, generation, seen)
+        return self._found
+
+    def _look(self, key: str) -> _Seen | None:
+        if key not in self._seen:
+            try:
+                with self._tenant.open(key).reading() as view:
+                    thread_id = self._roots.get(key) or view.thread_id or from_key(key) or key
+                    held = custody.hold_of(view) is not None
+                    self._seen[key] = _Seen(thread_id, view.generation, view.exists, held, custody.labels(view))
+            except (CorruptionError, FormatError) as error:
+                self._seen[key], self._found.unreadable[key] = None, str(error)
+        return self._seen[key]
+
+    def _take(self, key: str, generation: int, seen: _Seen, with_copies: bool = True) -> None:
+        found, live = self._found, generation == seen.generation
+        self._taken.add((key, generation))
+        found.targets.append(Target(key, generation, seen.thread_id))
+        if with_copies:
+            self._wanted.add(custody.copy_label(key, generation))
+        if live and seen.held:
+            found.held.append(seen.thread_id)
+        labels = [*filter(custody.is_subject, seen.labels if live else ()), *filter(None, [self._subject])]
+        found.links.update(custody.link_name(label, key, generation) for label in labels)

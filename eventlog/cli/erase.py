@@ -1,0 +1,83 @@
+"""`eventlog erase` and `label`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import (
+    DEFAULT_STORE,
+    DEFAULT_TENANT,
+    JsonOption,
+    StoreOption,
+    TenantOption,
+    existing_thread,
+    open_log,
+)
+from eventlog.cli.retention import ThreadsArgument, report_threads
+from eventlog.errors import InvalidInputError
+
+
+def erase(
+    thread_ids: Annotated[list[str] | None, typer.Argument(metavar="[THREAD...]", show_default=False)] = None,
+    subject: Annotated[str | None, typer.Option(metavar="NAME", help="Erase the threads with this label.")] = None,
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="For the receipt. Default: your login.")] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="For the receipt; it is kept.")] = "not given",
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="On S3, leave the last deletes to compaction.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show which threads would go.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove threads and their forks from every object in the store. It exits with 1 if anything remains."""
+    with open_log(store, tenant) as log:
+        if (grace_s := log._tenant.objects.store.grace_s) and not (no_wait or dry_run):
+            output.note(f"This waits out the grace period of {grace_s:g} s.")
+        result = log.erase(
+            *thread_ids or (),
+            subject=subject,
+            actor=actor or _login(),
+            reason=reason,
+            wait=not no_wait,
+            dry_run=dry_run,
+        )
+    if as_json:
+        output.print_json(asdict(result) | {"complete": result.complete, "dry_run": dry_run})
+    else:
+        for thread_id in result.threads:
+            output.line(thread_id)
+        if result.threads or result.remaining:
+            done = "Would erase" if dry_run else "Erased" if result.complete else "Began to erase"
+            output.line(f"{done} {output.count(len(result.threads), 'thread')}.")
+        else:
+            output.line("No thread has that subject.")
+        for place, why in result.remaining.items():
+            output.line(f"Remains: {place}  {why}")
+    if not result.complete:
+        raise typer.Exit(1)
+
+
+def _login() -> str:
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):
+        raise InvalidInputError("Say who erases, with --actor.") from None
+
+
+def label(
+    thread_ids: ThreadsArgument,
+    subject: Annotated[str, typer.Option(metavar="NAME", help="Whose data they hold.", show_default=False)],
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Give threads a subject, so that 'erase --subject' finds them."""
+    with open_log(store, tenant) as log:
+        for thread in [existing_thread(log, thread_id) for thread_id in thread_ids]:
+            thread.add_subject(subject)
+    report_threads("labelled", thread_ids, as_json)

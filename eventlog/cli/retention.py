@@ -1,0 +1,160 @@
+"""`eventlog retention`, `hold` and `release`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import (
+    DEFAULT_STORE,
+    DEFAULT_TENANT,
+    JsonOption,
+    StoreOption,
+    TenantOption,
+    existing_thread,
+    open_log,
+)
+from eventlog.errors import InvalidInputError
+from eventlog.front import EventLog
+from eventlog.log import custody
+from eventlog.log.events import to_datetime
+from eventlog.log.names import from_key
+
+if TYPE_CHECKING:
+    from eventlog.compaction.policy import Retention
+
+ThreadsArgument = Annotated[list[str], typer.Argument(metavar="THREAD...", help="Thread ids.", show_default=False)]
+
+retention = typer.Typer(help="Show or set what compaction gives up, and when.", no_args_is_help=True)
+
+
+def _days(text: str) -> Any:
+    return typer.Option(metavar="DAYS", help=text)
+
+
+@retention.command()
+def show(
+    store: StoreOption = DEFAULT_STORE, tenant: TenantOption = DEFAULT_TENANT, as_json: JsonOption = False
+) -> None:
+    """Print the policy and the legal holds."""
+    with open_log(store, tenant) as log:
+        policy, holds = log.retention(), list[dict[str, Any]]()
+        for key in custody.maybe_held(log._tenant.objects):
+            with log._tenant.open(key).reading() as view:
+                if held := custody.hold_of(view):
+                    since = to_datetime(held["time_us"])
+                    holds.append(
+                        {"thread_id": view.thread_id, "since": since} | {k: held[k] for k in ("actor", "reason")}
+                    )
+    if as_json:
+        return output.print_json({"policy": asdict(policy), "holds": holds})
+    _describe(policy)
+    if holds:
+        output.line("")
+        rows = [(h["thread_id"], output.format_time(h["since"]), h["actor"], h["reason"]) for h in holds]
+        output.print_table(["held thread", "since", "actor", "reason"], rows)
+    return None
+
+
+@retention.command("set")
+def set_policy(
+    history_days: Annotated[float | None, _days("Keep this much of each thread's history.")] = None,
+    history_checkpoints: Annotated[int | None, typer.Option(metavar="N", help="Keep its last N checkpoints.")] = None,
+    run_days: Annotated[float | None, _days("Keep a finished run's recovery state this long.")] = None,
+    idle_days: Annotated[float | None, _days("Expire a thread that has had no event for this long.")] = None,
+    audit_days: Annotated[float | None, _days("Keep the audit rows of dropped events this long.")] = None,
+    transient: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Strip it from audit rows.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Keep everything.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what this policy would take.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Replace the whole policy. The next compaction applies it."""
+    from eventlog.compaction.policy import Retention
+
+    policy = Retention(history_days, history_checkpoints, run_days, idle_days, audit_days, transient or ())
+    if bool(policy) == clear:
+        raise InvalidInputError("Give the policy's rules, or else --clear to keep everything.")
+    with open_log(store, tenant) as log:
+        if dry_run:
+            return show_losses(log, policy, as_json)
+        log.set_retention(**asdict(policy))
+    return output.print_json(asdict(policy)) if as_json else _describe(policy)
+
+
+def _describe(policy: Retention) -> None:
+    def days(count: float | None, otherwise: str = "for good") -> str:
+        return otherwise if count is None else f"{count:g} day{'' if count == 1 else 's'}"
+
+    history = [days(policy.history_days, "")]
+    history += (
+        [f"the last {output.count(policy.history_checkpoints, 'checkpoint')}"] if policy.history_checkpoints else []
+    )
+    kept = {
+        "History": ", and at least ".join(filter(None, history)) or "for good",
+        "Finished runs' state": days(policy.run_days),
+        "Idle threads": days(policy.idle_days),
+        "Audit rows": days(policy.audit_days, "as long as their thread")
+        + (", or as long as their event" if policy.audit_days is not None else ""),
+        "Transient fields": ", ".join(policy.transient) or "none",
+    }
+    for what, how_long in kept.items():
+        output.line(f"{what + ':':<22} {how_long}")
+
+
+def show_losses(log: EventLog, policy: Retention, as_json: bool) -> None:
+    from eventlog.compaction.retain import preview
+
+    failed: dict[str, str] = {}
+    losses = preview(log._tenant, policy, failed)
+    if as_json:
+        output.print_json({"threads": [loss._asdict() for loss in losses], "transient": policy.transient})
+    else:
+        if losses:
+            output.print_table(["thread", "action", "events", "audit rows"], losses)
+        output.line(f"Retention would take from {output.count(len(losses), 'thread')}. Nothing was changed.")
+        if policy.transient:
+            output.line(f"Audit rows would lose the fields {', '.join(policy.transient)}.")
+    for key, reason in failed.items():
+        output.error(f"Could not read {from_key(key) or key!r}: {reason}")
+    if failed:
+        raise typer.Exit(1)
+
+
+def hold(
+    thread_ids: ThreadsArgument,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, such as a case number.", show_default=False)],
+    actor: Annotated[str | None, typer.Option(metavar="NAME", help="Who places it.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Place a legal hold: nothing deletes, erases or prunes these threads until they are released."""
+    with open_log(store, tenant) as log:
+        for thread in [existing_thread(log, thread_id) for thread_id in thread_ids]:
+            thread.hold(reason, actor=actor)
+    report_threads("held", thread_ids, as_json)
+
+
+def release(
+    thread_ids: ThreadsArgument,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """End the legal hold on these threads."""
+    with open_log(store, tenant) as log:
+        for thread in [existing_thread(log, thread_id) for thread_id in thread_ids]:
+            thread.release()
+    report_threads("released", thread_ids, as_json)
+
+
+def report_threads(done: str, thread_ids: list[str], as_json: bool) -> None:
+    if as_json:
+        output.print_json({done: thread_ids})
+    else:
+        output.line(f"{done.capitalize()} {output.count(len(thread_ids), 'thread')}.")

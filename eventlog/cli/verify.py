@@ -1,0 +1,71 @@
+"""`eventlog verify`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from eventlog.cli import output
+from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
+
+if TYPE_CHECKING:
+    from eventlog.compaction.verify import Verification
+
+_LONGEST_PRINTED = 100_000
+
+
+def verify(
+    against: Annotated[str | None, typer.Option(metavar="DIGEST", help="An earlier digest, or its file.")] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the digest here if all is well.")] = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Rebuild bad snapshots, packs and audit rows.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
+) -> None:
+    """Check hashes, gaps, snapshots and the audit table, and print a digest. It exits with 1 if anything is wrong."""
+    from eventlog.compaction import digest
+    from eventlog.compaction.verify import verify
+
+    if against is not None and not against.lstrip().startswith(digest.PREFIX):
+        data = Path(against).read_bytes()
+        against = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
+    with open_log(store, tenant) as log, output.progress("Verifying") as progress:
+        result = verify(log._tenant, against, repair, progress)
+    # After a failure the file stays as it is: it may be the very digest that shows what is wrong.
+    if save is not None and result.ok:
+        temporary = save.with_name(save.name + ".tmp")
+        temporary.write_text(f"{result.digest}\n", encoding="ascii")
+        temporary.replace(save)
+    if as_json:
+        listed = {name: [problem._asdict() for problem in getattr(result, name)] for name in ("problems", "repaired")}
+        output.print_json({"ok": result.ok} | vars(result) | listed)
+    else:
+        _print(result, save)
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+def _print(result: Verification, save: Path | None) -> None:
+    count = output.count
+    for problem in result.repaired:
+        output.line(f"repaired: {problem.message}")
+    for problem in result.problems:
+        output.line(f"bad: {problem.message}")
+    for thread_id in result.unchecked:
+        output.line(f"unchecked: {thread_id} was deleted or pruned since that digest.")
+    checked = (
+        f"{count(result.threads, 'thread')}, {count(result.events, 'event')} and {count(result.objects, 'object')}"
+    )
+    output.line(f"Checked {checked}: {count(len(result.problems), 'problem') if result.problems else 'all is well'}.")
+    if repairable := sum(problem.repairable for problem in result.problems):
+        output.line(f"--repair can put {repairable} of them right.")
+    if not result.ok:
+        return
+    if save is not None:
+        output.line(f"The digest is in {save}.")
+    elif len(result.digest or "") > _LONGEST_PRINTED:
+        output.line("The digest is too long to print here. Use --save FILE or --json.")
+    else:
+        output.line(f"Digest: {result.digest}")

@@ -1,0 +1,79 @@
+"""The receipts behind the `erasures` view. They say who erased which threads, when and why, and hold no content."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from eventlog.errors import CorruptionError
+from eventlog.log.objects import Objects
+from eventlog.query.schema import TIME
+
+T = TypeVar("T")
+
+RECEIPTS, COMPLETIONS = "erasures/receipts/", "erasures/completed/"
+
+_READS_AT_ONCE = 64
+_SCHEMA = pa.schema(
+    [
+        ("erasure_id", pa.string()),
+        ("thread_id", pa.string()),
+        ("generation", pa.int64()),
+        ("time", TIME),
+        ("actor", pa.string()),
+        ("reason", pa.string()),
+        ("completed", TIME),
+    ]
+)
+
+
+class Target(msgspec.Struct, frozen=True):
+    """One generation of a thread. Where a long id is lost with its thread, the key stands in for it."""
+
+    key: str
+    generation: int
+    thread_id: str
+
+
+class Receipt(msgspec.Struct):
+    id: str
+    time_us: int
+    actor: str
+    reason: str
+    targets: list[Target]
+
+
+def read(objects: Objects, name: str, kind: type[T]) -> T | None:
+    payload = objects.read(name)
+    try:
+        return None if payload is None else msgspec.json.decode(payload, type=kind)
+    except msgspec.DecodeError as error:
+        raise CorruptionError(f"{objects.place(name)} is damaged: {error}.") from None
+
+
+def complete(objects: Objects, receipt: Receipt) -> None:
+    objects.write(COMPLETIONS + receipt.id, msgspec.json.encode(int(objects.store.now() * 1e6)))
+
+
+def rows(objects: Objects | None) -> Any:
+    """An Arrow table, which without `objects` is empty."""
+    if objects is None:
+        return _SCHEMA.empty_table()
+    receipts, completed = _read_all(objects, RECEIPTS, Receipt), _read_all(objects, COMPLETIONS, int)
+    found = [
+        (name, target.thread_id, target.generation, receipt.time_us, receipt.actor, receipt.reason, completed.get(name))
+        for name, receipt in receipts.items()
+        for target in receipt.targets
+    ]
+    return pa.Table.from_pylist([dict(zip(_SCHEMA.names, row, strict=True)) for row in found], _SCHEMA)
+
+
+def _read_all(objects: Objects, prefix: str, kind: type[T]) -> dict[str, T]:
+    names, found = [entry.key for entry in objects.scan(prefix)], list[T | None]()
+    for start in range(0, len(names), _READS_AT_ONCE):
+        batch = names[start : start + _READS_AT_ONCE]
+        found += objects.together([partial(read, objects, name, kind) for name in batch])
+    return {name.removeprefix(prefix): value for name, value in zip(names, found, strict=True) if value is not None}
