@@ -24,6 +24,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from eventlog import EventLog, Run, workflow
 
 LEASE_S = 2.0
+STALL_S = 180
 WORK_S = 0.05  # What each call takes, so that kills land inside steps and payments.
 
 
@@ -174,15 +175,17 @@ def process_loans(store, tenant, count, seed):
     loans = {f"loan-{n:03}": {"number": n, "amount": 500 + n * 737 % 9500} for n in range(count)}
     open_runs = [log.start(underwrite, loan_id, loan) for loan_id, loan in loans.items()]
     workers, done, results = Workers(store, tenant, bank), threading.Event(), {}
+    last_change = {}
     saboteur = threading.Thread(target=workers.disturb, args=(random.Random(seed), done))
     try:
         if seed is not None:
             saboteur.start()
         while open_runs := [run for run in open_runs if run.id not in results]:
-            if time.monotonic() - began > 240 + 2 * count:
+            if time.monotonic() - max(last_change.values(), default=began) > STALL_S:
                 sys.exit(f"{len(open_runs)} loans did not finish. See: eventlog runs --stuck --tenant {tenant}")
             for run in open_runs:
                 info = run.info()
+                last_change.setdefault((run.id, info.seq), time.monotonic())
                 for request in info.approvals:
                     review(run, request)
                 if info.stop_reason == "crash" and info.status == "needs_attention":

@@ -7,13 +7,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from eventlog.cli import output
-from eventlog.cli.options import DEFAULT_TENANT, TenantOption, open_log
+from eventlog.cli.options import DEFAULT_TENANT, JsonOption, TenantOption, open_log
 from eventlog.errors import EventLogError
 from eventlog.front import EventLog
 
@@ -28,12 +29,17 @@ def demo(
         str | None, typer.Option(metavar="STORE", help="Keep the result here. Default: a temporary folder.")
     ] = None,
     tenant: TenantOption = DEFAULT_TENANT,
+    as_json: JsonOption = False,
 ) -> None:
     """Underwrite a loan, kill the worker as it pays, resume, compact and audit."""
     with tempfile.TemporaryDirectory(prefix="eventlog-demo-") as folder:
         place = store or os.path.join(folder, "log")
-        with open_log(place, tenant, create=True) as log:
+        with open_log(place, tenant, create=True) as log, redirect_stdout(sys.stderr if as_json else sys.stdout):
             run_id = _tell(log, [place, tenant, os.path.join(folder, "ledger")])
+            result = log.run(run_id).result(timeout=0)
+    if as_json:
+        output.print_json({"run": run_id, "result": result, "store": store})
+        return
     where = f"--store {store}" + ("" if tenant == DEFAULT_TENANT else f" --tenant {tenant}")
     output.line()
     output.line(f"Look around: eventlog log {run_id} {where}" if store else "To keep it: eventlog demo --store FOLDER")

@@ -101,7 +101,8 @@ def _spell(value: Any) -> str:
 def describe_call(call: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, bool]:
     """Arguments count in full. What a closure holds counts only if it cannot change, since the step may change it."""
     while isinstance(call, partial):
-        call, args, kwargs = call.func, (*call.args, *args), {**call.keywords, **kwargs}
+        args, kwargs = (*call.args, *args), {**call.keywords, **kwargs}
+        call = call.func
     held = list(getattr(call, "__defaults__", None) or ())
     for cell in getattr(call, "__closure__", None) or ():
         with suppress(ValueError):

@@ -55,8 +55,8 @@ def begin(transaction: Transaction, run_id: str, state: State, input: Any, actor
     leases.require_free(transaction)
     state.started_us = state.updated_us = transaction.now_us
     transaction.put(RUN, records.INPUT, frozen := records.freeze(input))
-    data = {"workflow": state.workflow, "version": state.version, "tools": state.tools, "input": Encoded(frozen)}
-    data |= {"status": "queued", "parent": state.parent and state.parent[0]}
+    data: dict[str, Any] = {"workflow": state.workflow, "version": state.version, "tools": state.tools}
+    data |= {"input": Encoded(frozen), "status": "queued", "parent": state.parent and state.parent[0]}
     if state.forked_from:
         data |= {"forked_from": state.forked_from[0], "forked_at": state.forked_from[1]}
     records.note(transaction, "run.started", data, actor)

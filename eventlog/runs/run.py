@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from eventlog.errors import InvalidInputError
@@ -48,10 +48,10 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
 
-    @cached_property
+    @property
     def thread(self) -> Thread:
         """The run's thread, writable under its lease. Write inside steps: a replay repeats everything else."""
-        return Thread(self._session.handle)
+        return self._session.thread
 
     def step(
         self, name: str, function: Function, /, *args: Any, retries: int = 0, backoff: Duration = _BACKOFF_S, **kw: Any

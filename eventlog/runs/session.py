@@ -17,6 +17,7 @@ from eventlog.runs import failures, lifecycle, records
 from eventlog.runs.definition import Workflow
 from eventlog.runs.failures import Halt
 from eventlog.runs.records import Operation, State, Wait
+from eventlog.thread import Thread
 from eventlog.values.wire import Piece
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class Session:
     ) -> None:
         assert handle.hold is not None
         self.handle = handle
+        self.thread = Thread(handle)
         self.run_id = handle.thread_id
         self.workflow = workflow
         self.state = state  # As of taking the lease.
@@ -85,6 +87,7 @@ class Session:
 
     def load_all(self, view: View) -> None:
         self._pieces = {kind: view.records(records.space(kind)) for kind in records.KINDS}
+        self.thread._seen_root = view.root()  # The lease keeps other writers out, so `checkpoint` has no rival.
         self._watch(view)
         effects = records.read_operations(view, records.EFFECT)
         self.to_replay = [

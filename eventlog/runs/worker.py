@@ -1,4 +1,4 @@
-"""Finds runs that can go on, and drives them. `poll` and `visit` each do one thing and start no thread of their own."""
+"""Finds runs that can go on, and drives them. `poll` and `visit` each do their work on the calling thread."""
 
 from __future__ import annotations
 
@@ -109,6 +109,7 @@ class Worker:
         """Do what the hint's run needs, if anything. Returns whether this worker drove it."""
         thread_id = hints.thread_id_of(self.objects, hint)
         if thread_id is None:
+            self.defer(hint, Later(self.objects.store.now() + _NOT_OURS_S))
             return False
         handle, began = Handle(self._tenant, thread_id), self.objects.runtime.stamp()
         try:

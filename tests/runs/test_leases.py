@@ -79,3 +79,15 @@ def test_a_worker_waits_for_someone_who_leased_the_runs_thread(world):
         assert world.work(flow) == 0
         thread.append("repair")
     assert world.work(flow) == 1
+
+
+def test_a_resumed_run_can_checkpoint_without_reading_first(world):
+    @workflow
+    def flow(run):
+        for stage in ("before", "after"):
+            run.step("save", lambda stage=stage: run.thread.checkpoint({"stage": stage}).seq)
+            run.sleep("nap", 50)
+
+    run = world.run(flow)
+    world.settle(flow)
+    assert (run.status, world.log.thread("r").state()) == ("completed", {"stage": "after"})
