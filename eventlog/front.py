@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -234,6 +235,8 @@ class EventLog:
     def close(self) -> None:
         """Wait for background packing and free the caches. Events are durable without it, and the log stays usable."""
         self._tenant.close()
+        if engine := sys.modules.get("eventlog.query.engine"):
+            engine.forget(self._tenant)
 
     async def aclose(self) -> None:
         await off_loop(self.close)

@@ -68,7 +68,6 @@ class _Memory:
     """What one tenant's queries share in one process."""
 
     def __init__(self, tenant: Tenant) -> None:
-        self.pid = os.getpid()
         self.table = Table(tenant.objects, delta.Version())
         self.fresh = new_fresh_cache()
         self.database: _Database | None = None
@@ -79,15 +78,25 @@ class _Memory:
 
 
 _memories: weakref.WeakKeyDictionary[Tenant, _Memory] = weakref.WeakKeyDictionary()
-_inherited: list[_Memory] = []  # After a fork: closing a database would wait for threads that the child lacks.
+_inherited: list[_Memory] = []
 
 
 def _memory(tenant: Tenant) -> _Memory:
-    memory = _memories.get(tenant)
-    if memory is None or memory.pid != os.getpid():
-        _inherited.extend([memory] if memory else [])
-        memory = _memories[tenant] = _Memory(tenant)
-    return memory
+    return _memories.get(tenant) or _memories.setdefault(tenant, _Memory(tenant))
+
+
+def forget(tenant: Tenant) -> None:
+    _memories.pop(tenant, None)
+
+
+def _start_again() -> None:
+    """A forked child keeps its parent's databases unused: closing one would wait for threads that it lacks."""
+    _inherited.extend(_memories.values())
+    _memories.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_again)
 
 
 def run(tenant: Tenant, query: str, params: Params = None) -> Result:
