@@ -23,7 +23,6 @@ from eventlog import EventLog
 from eventlog.integrations.agent_framework import EventLogCheckpointStorage
 
 OWN_STORE = "`FileCheckpointStorage`"
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 @tool

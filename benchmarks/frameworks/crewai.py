@@ -14,7 +14,6 @@ from eventlog import EventLog
 from eventlog.integrations.crewai import EventLogProvider
 
 OWN_STORE = "`JsonProvider`"
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 class Lookup(BaseTool):

@@ -12,7 +12,6 @@ from eventlog import EventLog
 from eventlog.integrations.strands import EventLogStorage
 
 OWN_STORE = "`LocalFileStorage` (keeps only the last 40 messages, and no history)"
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 @tool

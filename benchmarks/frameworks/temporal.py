@@ -17,7 +17,6 @@ from eventlog.integrations.temporal import EventLogStorageDriver
 from tests.support.services import find_service
 
 OWN_STORE = "`S3StorageDriver`"
-VIEWS = ["messages", "tool_calls", "tokens"]
 
 
 @activity.defn
