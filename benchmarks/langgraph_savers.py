@@ -69,9 +69,7 @@ def compare(case, postgres):
         for saver in ("eventlog", *peers)
         if postgres or "postgres" not in saver
     ]
-    print(
-        f"  floor {ours['floor']:,} B; after compaction, log {ours['compacted']:,} B and audit table {ours['audit']:,} B"
-    )
+    print(f"  floor {ours['floor']:,} B; compacted, log {ours['compacted']:,} B and audit table {ours['audit']:,} B")
     judge("as written / floor", ours["stored"] / ours["floor"], as_written)
     judge("log after compaction / floor", ours["compacted"] / ours["floor"], compacted)
     judge("audit table / floor", ours["audit"] / ours["floor"], None)

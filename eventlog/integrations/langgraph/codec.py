@@ -122,7 +122,8 @@ class Codec:
         if roll is not None and not roll.starts(items):
             roll = None
         parts = roll.parts.copy() if roll else []
-        start, added = len(parts), []
+        start = len(parts)
+        added: list[Template] = []
         for item in items[start:]:
             if type(item) not in KINDS:
                 parts.append((type(item) is dict and self._plain(name, item)) or self._walk(name, item, depth + 1))

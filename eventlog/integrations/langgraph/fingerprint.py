@@ -33,7 +33,8 @@ def _pack(value: Any) -> bytes:
 
 
 def _describe(value: Any) -> ormsgpack.Ext:
-    kind, content = type(value), None
+    kind = type(value)
+    content: list[Any]
     if isinstance(value, BaseModel):
         content = [value.__dict__, value.__pydantic_extra__, value.__pydantic_private__]
     elif kind in (tuple, set, frozenset):

@@ -137,7 +137,7 @@ class _Move:
         values = theirs.checkpoint["channel_values"]
         # Some savers repeat a DeltaChannel's snapshot until the channel changes, and others leave it out.
         values = {name: value for name, value in values.items() if name not in _replayed(ours.checkpoint)}
-        pairs = {
+        pairs: dict[str, tuple[Any, ...]] = {
             "parent": (item.parent_id, item._replace(saved=theirs).parent_id),
             "channels": (ours.checkpoint["channel_values"], values),
             "versions": tuple([c.get(f) for f in _COMPARED] for c in (ours.checkpoint, theirs.checkpoint)),

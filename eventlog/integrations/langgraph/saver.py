@@ -297,7 +297,10 @@ class EventLogSaver(BaseCheckpointSaver[str]):
         for thread_id in self._log.threads() if wanted else ():
             handle = self._handle(thread_id)
             pick = partial(doomed, Codec(handle.journal, self.serde))
-            handle.commit(partial(removal.remove, doomed=pick), alone=True)
+            with handle.reading() as view:
+                held = {ns: view.records(CHECKPOINTS + ns) for ns in records.namespaces(view)}
+            if any(pick(*found) for found in held.items()):
+                handle.commit(partial(removal.remove, doomed=pick), alone=True)
 
     def close(self) -> None:
         """Wait for background packing and free the caches. Nothing is lost without it, and the saver stays usable."""
