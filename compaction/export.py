@@ -27,7 +27,7 @@ from eventlog.query.table import Table, each
 from eventlog.runs.hints import restore_hint
 from eventlog.values.wire import encode
 
-BUFFER_BYTES = 48 * limits.MIB
+BUFFER_BYTES = 32 * limits.MIB
 THREADS_AT_ONCE = 16
 
 _ROWS_AT_ONCE = 4096
@@ -109,9 +109,8 @@ def _commits(tenant: Tenant, table: Table, key: str, policy: Retention, result: 
         if head.base and mark.generation < head.generation:
             # Even if it has no rows: the commit is what stops a slower job from adding some.
             result.deleted[key] = head.generation - 1
-        if mark.segment <= head.number:
-            yield from map(stripper.rows, maker.commits(first))
-            result.heads[key] = encode(head.snapshot({}))
+        yield from map(stripper.rows, maker.commits(first))
+        result.heads[key] = encode(head.snapshot({}))
 
 
 def before_export(journal: Journal) -> None:

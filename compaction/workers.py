@@ -126,6 +126,7 @@ def serve() -> None:
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             settings, task = pickle.load(sys.stdin.buffer)
+            reply: tuple[Any, Exception | None]
             try:
                 reply = run_task(settings, task), None
             except Exception as error:

@@ -55,10 +55,18 @@ def digest(data: bytes) -> bytes:
 
 def arguments_of(arguments: Any) -> Any:
     """A tool call's arguments, parsed if they are JSON text."""
-    try:
-        return plain(msgspec.json.decode(arguments)) if isinstance(arguments, str) else arguments
-    except (msgspec.MsgspecError, RecursionError):
+    if not isinstance(arguments, str):
         return arguments
+    try:
+        parsed = msgspec.json.decode(arguments)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        return arguments
+    level = [parsed]
+    for _ in range(limits.NESTING_LEVELS):
+        containers = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        if not (level := [inner for items in containers for inner in items]):
+            return plain(parsed)
+    return arguments
 
 
 def result_text(result: Any) -> str | None:

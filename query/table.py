@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from eventlog import limits
 from eventlog.cache import Cache
+from eventlog.errors import CorruptionError
 from eventlog.log.head import Head
 from eventlog.log.history import History
 from eventlog.log.names import from_key
@@ -127,6 +128,9 @@ class Table:
             commits = history.commits(1, head.number)
             since_us = next((commit.entries[0].time_us for _, commit in commits if commit.entries), _LATEST)
         mark = self.mark(key, since_us)
+        if mark.segment > head.number:  # This version was read before the head was, so the log has lost its end.
+            lost = history.names.segment(head.number + 1).name
+            raise CorruptionError(f"{self.objects.place(lost)} is missing, though the audit table has its events.")
         continues = mark.generation == head.generation
         maker = RowMaker(history, head, (lambda: self.notes(key)) if continues else tuple, detail)
         return Unexported(mark, since_us, max(mark.segment + 1, head.base + 1, layout.first), maker)

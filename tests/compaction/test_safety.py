@@ -229,6 +229,18 @@ def test_damage_to_the_table_is_an_error_that_names_the_file(name, damage):
         EventLog(store).sql("select * from events")
 
 
+def test_a_log_that_lost_exported_events_is_reported():
+    store = MemoryStore()
+    EventLog(store).thread("t").append("e")
+    older = {key: store.get(key) for key in keys(store, "default/tail/")}
+    EventLog(store).thread("t").append("e")
+    EventLog(store).compact()
+    store.delete(keys(store, "default/threads/"))
+    for key, data in older.items():
+        store.create(key, data)
+    assert "the audit table has its events" in EventLog(store).compact().failed["t"]
+
+
 def test_a_removed_table_is_made_again_from_the_log():
     store = prepared()
     log = EventLog(store)

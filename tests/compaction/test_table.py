@@ -102,6 +102,14 @@ def test_a_query_on_one_thread_or_day_skips_the_rest(ten_days, where, rows, shar
     assert store.take()["bytes_down"] < share * table_bytes
 
 
+@pytest.mark.parametrize("view", ["threads", "changes", "messages", "tool_calls", "model_calls"])
+def test_every_view_skips_other_threads(ten_days, view):
+    store, table_bytes, _ = ten_days
+    store.take()
+    EventLog(store).sql(f"select * from {view} where thread_id = 'zzz'")
+    assert store.take()["bytes_down"] < 0.002 * table_bytes
+
+
 def test_a_job_works_only_on_what_is_new(ten_days):
     store, table_bytes, first_requests = ten_days
     copy = CountingStore(MemoryStore())

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -65,11 +66,10 @@ class DiesOnce:
 
     def run(self, tenant):
         result = self.task.run(tenant)
-        try:
+        with suppress(FileExistsError):
             os.mkdir(self.flag)
-        except FileExistsError:
-            return result
-        os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
 
 
 def kill_one_worker_of_each_kind(monkeypatch, workers, tmp_path):

@@ -121,6 +121,14 @@ def test_repeated_call_ids_pair_with_their_own_results(log):
     }
 
 
+@pytest.mark.parametrize(
+    "text", ["[" * 700 + "]" * 700, "[" * 9000, "1" * 5000, "1e999", '"\\ud800"', "NaN", ""], ids=len
+)
+def test_arguments_that_no_parser_should_trust_stay_text(log, text):
+    extend(log, reply(None, tool_calls=[{"id": "1", "function": {"name": "f", "arguments": text}}]))
+    assert stable(log, "select arguments->>'$' from tool_calls") == [(text,)]
+
+
 def test_anthropic_messages(log):
     use = {"type": "tool_use", "id": "t1", "name": "look", "input": {"q": 1}}
     content = [{"type": "text", "text": "Looking"}, use]

@@ -1,7 +1,10 @@
 import asyncio
+import gc
 import importlib.util
 import json
 import os
+import subprocess
+import sys
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -148,7 +151,8 @@ def test_state_at_takes_constants_parameters_and_columns(log):
     events = [log.thread("t").append("n", update={"n": n}) for n in (1, 2, 3)]
     for at in (2, "2", events[1].time, events[1].time.isoformat(), events[1].time.replace(tzinfo=None)):
         assert log.sql("select state_at(?, ?)", ["t", at]).fetchone() == ('{"n":2}',)
-    query = "select state_at('t', 0), state_at('t'), state_at('t', date '2001-01-01'), state_at('no', 1), state_at('t', null)"
+    query = """select state_at('t', 0), state_at('t'), state_at('t', date '2001-01-01'),
+                      state_at('no', 1), state_at('t', null)"""
     assert stable(log, query) == [("{}", '{"n":3}', "{}", None, None)]
     by_column = "select state_at(thread_id, seq)->>'n', state_at(thread_id, time)->>'n' from events order by seq"
     assert log.sql(by_column).fetchall() == [("1", "1"), ("2", "2"), ("3", "3")]
@@ -202,6 +206,8 @@ def test_results_fetch_like_a_cursor(log):
         log.thread("t").append("e")
     result = asyncio.run(log.asql("select seq from events where seq >= $low order by seq", {"low": 1}))
     log.thread("t").delete()
+    log.close()
+    gc.collect()
     assert result.description[0][0] == "seq"
     assert (result.fetchone(), result.fetchmany(2), result.fetchall()) == ((1,), [(2,), (3,)], [(4,)])
     assert result.fetchone() is None
@@ -211,6 +217,24 @@ def test_results_fetch_like_a_cursor(log):
     else:
         with pytest.raises(EventLogError, match="pandas"):
             result.df()
+
+
+FORKING_SCRIPT = """
+import os
+from eventlog import EventLog
+log = EventLog("memory://")
+log.thread("t").append("e")
+assert log.sql("select count(*) from events").fetchone() == (1,)
+if not (pid := os.fork()):
+    log.thread("t").append("e")
+    os._exit(log.sql("select count(*) from events").fetchone()[0])
+print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_sql_works_after_a_fork():
+    assert subprocess.check_output([sys.executable, "-c", FORKING_SCRIPT], text=True) == "2\n"
 
 
 def test_a_store_that_does_not_exist_is_empty_and_stays_so(folder_url):
