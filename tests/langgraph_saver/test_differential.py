@@ -49,6 +49,11 @@ def random_node(name, dice, alone):
     return node
 
 
+def has_joins(seed):
+    """LangGraph changes a join in place, so what any saver gets of one under durability="async" depends on timing."""
+    return seed % 2 == 0
+
+
 def random_graph(seed):
     dice = random.Random(seed)
     trail = DeltaChannel(concatenate, snapshot_frequency=5) if dice.random() < 0.5 else operator.add
@@ -69,7 +74,8 @@ def random_graph(seed):
                         previous[0], lambda now, to=each: [Send(to, {**now, "item": n}) for n in range(2)], [each]
                     )
                 else:
-                    builder.add_edge(previous if len(previous) > 1 else previous[0], each)
+                    for start in [previous] if len(previous) > 1 and has_joins(seed) else previous:
+                        builder.add_edge(start, each)
             previous = names
         return builder
 
@@ -81,7 +87,7 @@ def drive(graph, seed):
     outputs = []
 
     def invoke(given, config):
-        durability = dice.choice(["sync", "async", "exit"])
+        durability = dice.choice(["sync", "exit"] if has_joins(seed) else ["sync", "async", "exit"])
         if dice.random() < 0.3:
             return asyncio.run(graph.ainvoke(given, config, durability=durability))
         return graph.invoke(given, config, durability=durability)

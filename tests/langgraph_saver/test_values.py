@@ -169,6 +169,17 @@ def test_every_change_in_place_is_saved(folder_url, serde, loaded, others):
         assert repr(reader.get(before_config)["channel_values"]) == before
 
 
+def test_a_join_that_fills_while_its_checkpoint_is_saved_is_saved_as_it_was(folder_url):
+    saver = EventLogSaver(folder_url)
+    config = put(saver, THREAD, {"join:a+b:c": {"a"}})
+    later = saver.get(config) | {"id": "later", "channel_values": {"join:a+b:c": {"a", "b"}}}
+
+    saver.put(config, later, {"source": "loop", "step": 2}, {})
+
+    assert saver.get(THREAD)["id"] == "later"
+    assert saver.get(THREAD)["channel_values"] == {"join:a+b:c": {"a"}}
+
+
 @pytest.mark.parametrize("kind", CHANNELS)
 def test_changing_a_result_changes_nothing_that_is_saved(folder_url, kind):
     graph = chat(EventLogSaver(folder_url), kind)

@@ -62,6 +62,11 @@ class Draft:
             for channel, version in checkpoint["channel_versions"].items()
             if channel not in values and channel not in new_versions and not records.is_own_channel(channel)
         }
+        self._idle_joins = {
+            channel: checkpoint["channel_versions"].get(channel)
+            for channel in self._own
+            if channel.startswith("join:") and channel not in new_versions
+        }
         self._extras: dict[str, Frozen] = {}
         if others := {field: value for field, value in checkpoint.items() if field not in _FIELDS}:
             self._extras["fields"] = _mapping({field: codec.freeze(field, value) for field, value in others.items()})
@@ -102,7 +107,7 @@ class Draft:
         extras = [_mapping(self._extras)] if self._extras else []
         logged = transaction.append(
             CHECKPOINT_EVENT,
-            container([*ids, self._ts, self._shape, _mapping(self._own), *extras]),
+            container([*ids, self._ts, self._shape, _mapping(self._own | self._joins(transaction, parent)), *extras]),
             update=state_update(channels),
             whole=True,
             scope=ns,
@@ -111,6 +116,13 @@ class Draft:
             time_us=time_us,
         )
         records.index(transaction, ns, self.id, logged)
+
+    def _joins(self, transaction: Transaction, parent: Stored | None) -> dict[str, Frozen]:
+        """LangGraph goes on adding to a join's set while this is saved, so an unchanged one is the parent's."""
+        if parent is None or not self._idle_joins:
+            return {}
+        held, versions = transaction.values.fields(parent.own), parent.versions(transaction.values)["channel_versions"]
+        return {c: held[c] for c, version in self._idle_joins.items() if c in held and versions.get(c) == version}
 
     def _carried(self, transaction: Transaction, parent: Stored | None) -> dict[str, Frozen]:
         """A value lasts as long as its version, though a DeltaChannel hands its snapshot over only once."""
