@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse
@@ -76,11 +76,12 @@ def show(
     channels = conversation.channels_of(state)
     tab = tab or ("conversation" if channels else "event" if event else "state")
     stop = min(last, max(seq + TIMELINE_EVENTS // 2, thread.first_seq + TIMELINE_EVENTS - 1))
-    links = {source: _linker(site, thread_id, seq, source) for source in Source.__args__}  # type: ignore[attr-defined]
+    links = {source: _linker(site, thread_id, seq, source) for source in get_args(Source)}
     changes = thread.changes(seq, _CHANGES_SHOWN + 1) if event and tab in ("event", "conversation") else []
     detail: dict[str, Any] = {}
     if tab == "event":
         detail = {"changes": changes[:_CHANGES_SHOWN], "more_changes": len(changes) > _CHANGES_SHOWN}
+        detail["writes"] = list(timeline.writes(event).items())[:_CHANGES_SHOWN] if event else []
     elif tab == "state":
         detail = {"state": state, "scope_state": thread.after(seq) if event and event.scope else None}
     elif tab == "related":
@@ -130,7 +131,7 @@ def _may_be_interrupted(thread: Browser) -> bool:
     if thread.first_seq > thread.last_seq or not thread.event(thread.last_seq).type.startswith("langgraph."):
         return False
     recent = thread.events(thread.last_seq - TIMELINE_EVENTS, thread.last_seq)
-    return any("__interrupt__" in timeline.written_channels(event) for event in recent)
+    return any("__interrupt__" in timeline.writes(event).values() for event in recent)
 
 
 def _related(site: Site, thread_id: str, thread: Browser) -> dict[str, Any]:

@@ -39,9 +39,11 @@ def lines(events: list[Seen]) -> list[Line]:
     return found
 
 
-def written_channels(event: Seen) -> list[str]:
-    """What a LangGraph task wrote to."""
-    return list(map(str, event.data[4::3])) if event.type == _LANGGRAPH_WRITES and is_list(event.data) else []
+def writes(event: Seen) -> dict[int, str]:
+    """The channels that a LangGraph task wrote to, by the place of each value in the event's data."""
+    if event.type != _LANGGRAPH_WRITES or not is_list(event.data):
+        return {}
+    return {index: str(event.data[index - 1]) for index in range(5, len(event.data), 3)}
 
 
 def _summary(event: Seen) -> str:
@@ -54,7 +56,7 @@ def _summary(event: Seen) -> str:
         said = ", ".join(f"{call.name}()" for call in message.tool_calls) or gateway.text_of(message.content)
         return f"{message.role}: {said or ''}"
     if event.type.startswith("langgraph."):
-        return ", ".join(written_channels(event) or event.channels)
+        return ", ".join(list(writes(event).values()) or event.channels)
     return _brief(event.data) or ", ".join(event.channels)
 
 

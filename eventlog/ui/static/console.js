@@ -9,6 +9,7 @@ function tidyAddress() {
   const address = new URL(location.href);
   address.searchParams.delete("token");
   address.searchParams.delete("done");
+  address.hash = "";
   history.replaceState(null, "", address);
 }
 
@@ -109,6 +110,13 @@ for (const kind of ["input", "toggle"]) {
   document.addEventListener(kind, () => all(".editor").forEach(noteEdits), true);
 }
 
+// Stepping loads a new page, which should not jump back up to a request above the timeline.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest(".panes a");
+  if (link?.pathname === location.pathname) link.hash = scrollY ? `y${Math.round(scrollY)}` : "";
+});
+
+if (/^#y\d+$/.test(location.hash)) scrollTo(0, Number(location.hash.slice(2)));
 tidyAddress();
 prepare(document);
 all("#live").forEach((live) => setTimeout(follow, POLL_MS, live));
