@@ -45,11 +45,12 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(MAKE) --no-print-directory typecheck
 
-# mypy cannot follow setuptools' package-dir, so it checks a copy that is laid out as installed.
+# mypy and the import linter cannot follow setuptools' package-dir, so they check a copy that is laid out as installed.
 typecheck: $(DEV)
 	@bin=$$(cd "$(BIN)" && pwd) && project=$$(pwd) && copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
 	cp -Rp eventlog "$$copy/" && cp -Rp compaction query "$$copy/eventlog/" && cd "$$copy" && \
-	"$$bin/mypy" --config-file "$$project/pyproject.toml" --cache-dir "$$project/.mypy_cache" eventlog
+	"$$bin/mypy" --config-file "$$project/pyproject.toml" --cache-dir "$$project/.mypy_cache" eventlog && \
+	PYTHONPATH=. "$$bin/lint-imports" "$$project/pyproject.toml" --no-cache
 
 format: $(DEV)
 	$(BIN)/ruff check --fix-only .

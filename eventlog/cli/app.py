@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.errors import EventLogError
 
 FAILED = 1

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
 from eventlog.cli.sql import FormatOption, OutputOption, choose_format, write_result
 from eventlog.errors import InvalidInputError

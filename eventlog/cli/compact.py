@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
 from eventlog.cli.retention import show_losses
 from eventlog.errors import ConflictError, InvalidInputError, OutcomeUnknownError, StoreUnavailableError

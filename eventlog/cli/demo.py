@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_TENANT, JsonOption, TenantOption, open_log
 from eventlog.errors import EventLogError
 from eventlog.front import EventLog

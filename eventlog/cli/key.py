@@ -7,7 +7,7 @@ import os
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
 from eventlog.errors import InvalidInputError
 from eventlog.log.cipher import KEY_BYTES

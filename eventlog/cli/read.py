@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import (
     DEFAULT_STORE,
     DEFAULT_TENANT,

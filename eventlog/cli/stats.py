@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import timedelta
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, JsonOption, StoreOption, TenantOption, open_log
 
 

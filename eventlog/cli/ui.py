@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, StoreOption, TenantOption
 from eventlog.errors import EventLogError
 from eventlog.front import EventLog

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.options import DEFAULT_STORE, DEFAULT_TENANT, StoreOption, TenantOption, open_log
 from eventlog.errors import InvalidInputError
 

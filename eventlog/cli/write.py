@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eventlog.cli import output
+from eventlog import output
 from eventlog.cli.files import open_input
 from eventlog.cli.options import (
     DEFAULT_STORE,

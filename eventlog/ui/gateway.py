@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from eventlog import EventLog, Thread
-from eventlog.cli.output import cell, count, format_bytes, print_csv
 from eventlog.compaction.stats import Stats
 from eventlog.compaction.stats import stats as measure
 from eventlog.errors import InvalidInputError
 from eventlog.interchange.typed import dumps, loads
+from eventlog.output import cell, count, format_bytes, print_csv
 from eventlog.query import catalog, engine
 from eventlog.query.browse import Browser, Seen, whole
 from eventlog.query.confine import require_views_only

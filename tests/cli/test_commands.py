@@ -10,8 +10,8 @@ from decimal import Decimal
 
 import pytest
 
-from eventlog import EventLog, Extend
-from eventlog.cli import COMMANDS, output
+from eventlog import EventLog, Extend, output
+from eventlog.cli import COMMANDS
 
 EVENTLOG = [sys.executable, "-m", "eventlog"]
 HOSTILE = "\x1b[2J\x9b31m\u202e\x07\r[bold]x[/nope]"

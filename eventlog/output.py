@@ -1,4 +1,7 @@
-"""Everything that commands print. Stored text is untrusted: it never reaches a terminal or a spreadsheet as code."""
+"""Everything that the command and the console print.
+
+Stored text is untrusted: it never reaches a terminal or a spreadsheet as code.
+"""
 
 from __future__ import annotations
 
