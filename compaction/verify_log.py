@@ -18,7 +18,7 @@ from eventlog.log.layout import GoneError, Layout
 from eventlog.log.names import Names, Part
 from eventlog.log.objects import Objects
 
-_ATTEMPTS = 4
+_ATTEMPTS = 20
 _RESTATED = ("hash", "writer", "counter", "seq", "time_us", "generation", "base", "thread_id", "scopes")
 
 
@@ -51,12 +51,15 @@ class _Underived(History):
 def check_log(objects: Objects, key: str, numbers: Collection[int] = ()) -> CheckedLog:
     """The result has the chain's hash after each of these segments that is still kept."""
     names = Names(key)
-    for attempt in range(1, _ATTEMPTS + 1):
+    for _ in range(_ATTEMPTS):
         parts = _list(objects, names)
         checked = CheckedLog(_Underived(objects, names), objects=len(parts))
         _Check(checked, parts).run(numbers)
-        # What a compaction or a delete took away meanwhile is not damage.
-        if not checked.bad or attempt == _ATTEMPTS or set(parts) == set(_list(objects, names)):
+        if not checked.bad:
+            break
+        # What a compaction or a delete took away meanwhile is not damage. Appends alone explain nothing.
+        before, after = set(parts), set(_list(objects, names))
+        if before <= after and not any(part.cover for part in after - before):
             break
     return checked
 
@@ -114,8 +117,10 @@ class _Check:
 
     def find_gaps(self) -> None:
         segments = {part.last for part in self.parts if part.kind == "segment"}
+        # A segment that a writer added while the listing went on is no gap.
+        segments.update(part.last for part in _list(self.objects, self.history.names) if part.kind == "segment")
         last = max((part.last for part in self.parts), default=0)
-        present = sorted({self.covered, last + 1, *(number for number in segments if number > self.covered)})
+        present = sorted({self.covered, last + 1, *(number for number in segments if self.covered < number <= last)})
         for before, after in pairwise(present):
             if after > before + 1:
                 more = f", and so are the {after - before - 2} segments after it" if after > before + 2 else ""

@@ -76,7 +76,7 @@ def test_old_versions_that_may_not_be_removed_are_reported(minio_url):
     enable_versioning(minio_url)
     plant(EventLog(minio_url, tenant="acme"))
     store = store_as("Job", minio_url)
-    store.grace_s = 2
+    store.grace_s = 4
 
     def refuse(prefix):
         raise StoreError("Permission denied: s3:DeleteObjectVersion.")

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -230,8 +231,11 @@ def test_a_retired_key_and_a_backup_open_only_what_came_before(folder_url, tmp_p
 
 def test_running_writers_follow_a_rotation():
     class Later(Runtime):
+        def stamp(self):
+            return time.monotonic() + REFRESH_S + 1, 0
+
         def age_s(self, stamp):
-            return REFRESH_S + 1
+            return self.stamp()[0] - stamp[0]
 
     store = MemoryStore()
     ready, unready = EventLog(store, key=[KEY, OTHER_KEY]), EventLog(store, key=KEY)
