@@ -16,7 +16,7 @@ from eventlog.log.tenant import Tenant
 from eventlog.query import catalog, delta, erasures, states
 from eventlog.query.files import FileGoneError
 from eventlog.query.result import Result
-from eventlog.query.scan import Events, StaleError, new_fresh_cache
+from eventlog.query.scan import Events, Kept, StaleError, new_fresh_cache
 from eventlog.query.table import Table
 
 Params = Sequence[Any] | Mapping[str, Any] | None
@@ -70,6 +70,7 @@ class _Memory:
     def __init__(self, tenant: Tenant) -> None:
         self.table = Table(tenant.objects, delta.Version())
         self.fresh = new_fresh_cache()
+        self.kept: Kept | None = None
         self.database: _Database | None = None
 
     def latest_table(self) -> Table:
@@ -113,6 +114,11 @@ def restricted(
     return _run(tenant, _Database(_RESTRICTED_MEMORY), query, params, ("SELECT",), max_rows, timeout_s)
 
 
+def keep_decoded(tenant: Tenant, size_bytes: int) -> None:
+    """For a server that asks the same questions all day: keep up to that much of what queries read, starting empty."""
+    _memory(tenant).kept = Kept(size_bytes)
+
+
 def describe(tenant: Tenant) -> list[ViewDescription]:
     """The views and their columns. It reads no rows."""
     views = catalog.views()
@@ -138,7 +144,7 @@ def _run(
     memory, runtime = _memory(tenant), tenant.objects.runtime
     began, missing = runtime.stamp(), None
     for _ in range(_ATTEMPTS):
-        events = Events(tenant, memory.latest_table, memory.fresh)
+        events = Events(tenant, memory.latest_table, memory.fresh, memory.kept)
         left_s = None if timeout_s is None else timeout_s - runtime.age_s(began)
         try:
             return _attempt(database, events, states.States(tenant), query, params, allowed, max_rows, left_s)

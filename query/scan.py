@@ -29,6 +29,9 @@ from eventlog.query.table import Mark, Table, each
 
 T = TypeVar("T")
 
+Kept = Cache[tuple[str, tuple[int, ...], tuple[str, ...]], Any]
+"""Decoded rows by file, row groups and columns. A file never changes."""
+
 _DICTIONARIES = ("type",)
 _SCANNED = pa.schema(
     [(f.name, pa.dictionary(pa.int32(), f.type) if f.name in _DICTIONARIES else f.type) for f in SCHEMA][:-3]
@@ -62,7 +65,10 @@ def new_fresh_cache() -> Cache[str, Fresh]:
 class Events(ds.Dataset):  # type: ignore[misc]
     """DuckDB takes this for an Arrow dataset, and hands `scanner` the columns and the filter of each scan."""
 
-    def __init__(self, tenant: Tenant, latest: Callable[[], Table], cache: Cache[str, Fresh]) -> None:
+    def __init__(
+        self, tenant: Tenant, latest: Callable[[], Table], cache: Cache[str, Fresh], kept: Kept | None = None
+    ) -> None:
+        self._kept = kept
         self.error: Exception | None = None  # DuckDB would keep only its text.
         self.cancelled = threading.Event()
         self.objects = tenant.objects
@@ -120,7 +126,10 @@ class Events(ds.Dataset):  # type: ignore[misc]
                 yield pa.concat_tables(tables).combine_chunks()
         files = _passing(table.files, lambda file: file.span, condition)
         for start in range(0, len(files), step := _FILES_AT_ONCE if table.objects.store.remote else 1):
-            reads = [partial(_read, table, file, columns, condition, deleted) for file in files[start : start + step]]
+            reads = [
+                partial(_read, table, file, columns, condition, deleted, self._kept)
+                for file in files[start : start + step]
+            ]
             yield from (rows for rows in each(table.objects, reads) if rows is not None)
 
     def _fresh(self, table: Table, key: str, listed: int, detail: bool) -> Fresh:
@@ -180,7 +189,9 @@ def _filtered(rows: Any, condition: Any) -> Any:
     return ds.dataset(rows).to_table(filter=condition, use_threads=False)
 
 
-def _read(table: Table, file: DataFile, columns: list[str], condition: Any, deleted: list[str]) -> Any:
+def _read(
+    table: Table, file: DataFile, columns: list[str], condition: Any, deleted: list[str], kept: Kept | None
+) -> Any:
     reader = table.reader(file)
     groups = _passing(reader.groups, lambda group: reader.spans[group], condition)
     if len(groups) > 1 and _NAMES_THREADS.search(str(condition)):
@@ -189,7 +200,13 @@ def _read(table: Table, file: DataFile, columns: list[str], condition: Any, dele
     if not groups:
         return None
     hidden = [key for key in deleted if file.span.may_hold(from_key(key))]
-    rows = reader.read(groups, [*columns, "thread_key"] if hidden else columns, _DICTIONARIES)
+    wanted = [*columns, "thread_key"] if hidden else columns
+    name = (file.path, tuple(groups), tuple(wanted))
+    if kept is None or (rows := kept.get(name)) is None:
+        rows = reader.read(groups, wanted, _DICTIONARIES)
+        if kept is not None and rows.nbytes < 4 * limits.MIB:
+            rows = rows.combine_chunks()
+            kept.put(name, rows, 2000 + rows.nbytes)
     if hidden:
         rows = rows.filter(pc.invert(pc.is_in(rows["thread_key"], pa.array(hidden))))
     # DuckDB pays for each batch, and a row group can be small.
