@@ -2,8 +2,8 @@
 
     python -m benchmarks.console [--threads 10000] [--events 20000] [--repeats 7] [--cpu]
 
-Each page is fetched over HTTP from two consoles in turn, one at full size and one at a tenth, on folders. "Again" is the
-median of the repeats. "First" is the median with the log's thread caches dropped before each request.
+Each page is fetched over HTTP from two consoles in turn, one at full size and one at a tenth, on folders. "Again" is
+the median of the repeats. "First" is the same with open threads and decoded columns dropped before each request.
 """
 
 import argparse
@@ -105,6 +105,7 @@ def measure(sides, path, options, cold):
         for found, (log, visitor, count) in zip(times_ms, sides, strict=True):
             if cold:
                 log.close()
+                gateway.keep_decoded(log)
                 gc.collect()  # The log finds a thread again for as long as it is not collected.
             found.append(fetch_ms(visitor, path.format(half=count // 2), options.clock))
     small_ms, large_ms = (median(found[1:]) for found in times_ms)

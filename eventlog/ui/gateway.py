@@ -36,6 +36,8 @@ __all__ = [
     "whole",
 ]
 
+_DECODED_BYTES = 256 << 20
+
 
 def place(log: EventLog) -> tuple[str, str]:
     """The store's URL and the tenant."""
@@ -54,6 +56,10 @@ def browse(thread: Thread) -> Browser:
 def restricted_sql(log: EventLog, query: str, max_rows: int, timeout_s: float) -> Result:
     require_views_only(query)
     return engine.restricted(log._tenant, query, max_rows=max_rows, timeout_s=timeout_s)
+
+
+def keep_decoded(log: EventLog) -> None:
+    engine.keep_decoded(log._tenant, _DECODED_BYTES)
 
 
 def views(log: EventLog) -> list[engine.ViewDescription]:

@@ -22,6 +22,7 @@ class Site:
     def __init__(self, log: EventLog, access: Access) -> None:
         self.log, self.access = log, access
         self.read_only = gateway.is_read_only(log)
+        gateway.keep_decoded(log)
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("eventlog.ui"),
             autoescape=True,

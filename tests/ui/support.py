@@ -3,6 +3,7 @@
 import html
 import re
 import threading
+import time
 from contextlib import contextmanager
 from html.parser import HTMLParser
 
@@ -72,6 +73,14 @@ class Visitor:
 
     def open(self, path, **params):
         return Page(self.client.get(path if path.startswith(self.root) else self.root + path, params=params or None))
+
+    def storage(self):
+        """That page reloads itself while a measurement is under way."""
+        page = self.open("/storage", again=1)
+        while "http-equiv" in page.html:
+            time.sleep(0.1)
+            page = self.open("/storage")
+        return page
 
     def submit(self, form, **fields):
         return Page(self.client.post(form["action"], data=form["fields"] | fields, headers={"Origin": self.origin}))

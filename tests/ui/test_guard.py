@@ -89,7 +89,7 @@ def test_stored_text_stays_text_on_every_page(log, desk, visitor):
     log.thread(HOSTILE).append(HOSTILE, {HOSTILE: HOSTILE}, update=update, actor=HOSTILE, metadata={"k": HOSTILE})
     run = desk.ask(HOSTILE + "2", {HOSTILE: HOSTILE})
     pages = [visitor.open("/thread", id=HOSTILE, tab=tab) for tab in ("event", "state", "conversation", "related")]
-    pages += [visitor.open(path) for path in ("/", "/inbox", "/storage", "/sql?view=events")]
+    pages += [visitor.open(path) for path in ("/", "/inbox", "/sql?view=events")] + [visitor.storage()]
     pages += [visitor.open("/", search=HOSTILE, status=HOSTILE), visitor.open("/thread", id=HOSTILE + "?")]
     pages += [visitor.open("/fork", id=HOSTILE, at=1), visitor.open("/value", id=HOSTILE, at=1, source="state")]
     pages += [visitor.act(visitor.open("/thread", id=run.id), "approve", params=HOSTILE, reason=HOSTILE)]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 
 import pytest
@@ -20,7 +21,7 @@ def listed(page):
 def test_an_empty_store_explains_itself(visitor):
     assert "Nothing is recorded here yet" in visitor.open("/").text
     assert "Nothing waits for you" in visitor.open("/inbox").text
-    assert "Nothing is stored yet" in visitor.open("/storage").text
+    assert "Nothing is stored yet" in visitor.storage().text
 
 
 def test_the_list_puts_people_first_and_is_searched_filtered_and_paged(log, desk, visitor, monkeypatch):
@@ -38,6 +39,30 @@ def test_the_list_puts_people_first_and_is_searched_filtered_and_paged(log, desk
     assert listed(visitor.open("/", search="%")) == ["100%"]
     assert listed(visitor.open("/", status="completed", search="underwr", kind="runs")) == ["loan-done"]
     assert listed(visitor.open("/", reason="review")) == ["loan-waits"]
+
+
+def test_the_list_follows_the_store_though_it_keeps_what_it_read(log, desk, visitor):
+    run = desk.ask()
+    log.thread("gone").append("note")
+    log.compact()
+    assert listed(visitor.open("/", status="waiting")) == [run.id]
+    run.cancel()
+    log.thread("gone").delete()
+    for _ in ("before compaction", "after"):
+        assert listed(visitor.open("/")) == listed(visitor.open("/", status="cancelled")) == [run.id]
+        log.compact()
+
+
+def test_storage_shows_growth_the_largest_threads_and_the_lag(log, visitor):
+    log.thread("small").append("note")
+    for _ in range(2):
+        log.thread("large").append("scan", os.urandom(5000))
+    page = visitor.storage()
+    assert listed(page) == ["large", "small"]
+    assert "3 commits in 2 threads" in page.text
+    assert re.findall(r"<title>(\d+) events? by", page.html)[::47] == ["1", "3"]
+    log.compact()
+    assert "all is compacted" in visitor.storage().text
 
 
 def test_stepping_shows_the_state_and_the_change(log, visitor):
@@ -120,6 +145,10 @@ def test_a_graph_shows_its_interrupt_and_its_branches(log, visitor):
     inbox = visitor.open("/inbox")
     assert inbox.text.count('"fare": 120') == 1  # Not the one on the branch that was left.
     assert "goes on as" in visitor.open("/thread", id="trip", tab="related").text
+    (asked, _) = (
+        event.seq for event in log.thread("trip").events(type="langgraph.writes") if "__interrupt__" in event.data
+    )
+    assert "What the task wrote __interrupt__" in visitor.open("/thread", id="trip", at=asked, tab="event").text
     assert "branches from 1" in visitor.open("/thread", id="trip").text
     advice = re.search(r"graph\.invoke\(.*?\}\}, \)", inbox.text)[0]
     assert eval(advice, {"graph": graph, "Command": Command, "answer": "Booked"})["messages"][-1].content == "Booked"
@@ -169,5 +198,5 @@ def test_sql_reads_the_views_and_nothing_else(log, visitor, tmp_path):
 def test_an_encrypted_tenant_on_s3(s3_url):
     with EventLog(s3_url, tenant="acme", key=bytes(range(32))) as log, visiting(log) as visitor:
         log.thread("a").append("set", update={"stage": "review"})
-        assert listed(visitor.open("/")) == listed(visitor.open("/storage")) == ["a"]
+        assert listed(visitor.open("/")) == listed(visitor.storage()) == ["a"]
         assert 'stage "review"' in visitor.open("/thread", id="a").text
