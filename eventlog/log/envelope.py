@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from eventlog.log.keyring import Keyring
 
 FAST, TIGHT = 3, 12
+BACKGROUND = 8  # For a writer's packs and snapshots: no commit waits for them, and zstd runs without the GIL.
 LAST_KEY_ID = 65535
 
 _MAGIC = b"EVL"

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from eventlog.log.envelope import TIGHT
+from eventlog.log.envelope import BACKGROUND, TIGHT
 from eventlog.log.format import chain, encode_block
 from eventlog.log.history import History
 from eventlog.log.names import Part
 
-_BACKGROUND = 6  # A writer's packs hold a thread twice over, and zstd runs without the GIL.
 # Many small commits are mostly short repeats, which only zstd's slow levels use well. The size bounds the time.
 _DENSE, _DENSE_COMMITS, _DENSE_BYTES = 18, 256, 1 << 20
 
@@ -47,6 +46,6 @@ def write_pack(history: History, run: list[Link], rank: int = 0) -> Part:
     payload = encode_block(run[0].before, chain(run[-1].before, run[-1].canonical), [link.canonical for link in run])
     part = history.names.pack(run[0].number, run[-1].number, run[-1].seq, len(payload), rank)
     small_commits = len(run) >= _DENSE_COMMITS and len(payload) <= _DENSE_BYTES
-    history.objects.write(part.name, payload, _BACKGROUND if not rank else _DENSE if small_commits else TIGHT)
+    history.objects.write(part.name, payload, BACKGROUND if not rank else _DENSE if small_commits else TIGHT)
     history.layout.add(part)
     return part

@@ -7,7 +7,7 @@ from heapq import nlargest
 
 from eventlog import limits
 from eventlog.errors import EventLogError
-from eventlog.log.envelope import FAST, TIGHT
+from eventlog.log.envelope import BACKGROUND, FAST, TIGHT
 from eventlog.log.format import IDEMPOTENCY, Commit
 from eventlog.log.head import Head
 from eventlog.log.history import History
@@ -33,7 +33,7 @@ def live_state(history: History, head: Head) -> bytes:
     return encode(head.snapshot(dict(history.values.reachable([root for _, root in tips] + recent))))
 
 
-def write_snapshot(history: History, head: Head, payload: bytes, level: int = FAST) -> Part | None:
+def write_snapshot(history: History, head: Head, payload: bytes, level: int = BACKGROUND) -> Part | None:
     if len(payload) > limits.OBJECT_BYTES:
         return None
     return _write(history, history.names.snapshot(head.number, head.total_bytes), payload, level)
