@@ -48,7 +48,7 @@ class Page(HTMLParser):
 
     def handle_endtag(self, tag):
         self._textarea = None
-        if tag in ("td", "dt", "li", "p", "span", "div"):
+        if tag in ("td", "dt", "li", "p", "span", "div", "h3"):
             self._words.append(" ")
 
     def handle_data(self, data):
