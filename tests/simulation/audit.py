@@ -1,20 +1,27 @@
-"""Whole compaction jobs and SQL scans beside writers that prune and delete."""
+"""Whole compaction jobs, SQL scans and erasures beside writers that prune and delete."""
 
 import json
+import re
 
-from eventlog import EventLog
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from eventlog import ConflictError, EventLog
+from eventlog.log import envelope
 from eventlog.query import delta
 from eventlog.query.files import FileGoneError
 from eventlog.query.scan import Events, StaleError, new_fresh_cache
 from eventlog.query.table import Table
 from tests.simulation import threads
 
+# An erasure that the store holds up is reported rather than raised.
+_STORE_FAULT = re.compile("No space|flush failed|Cut short|No usable answer|may or may not|did not answer|takes over")
 _COLUMNS = ["thread_id", "seq", "type", "actor"]
 
 
 def compact(world, log):
     report = log.compact(workers=1)
-    assert not report.failed, report.failed
+    assert all(map(_STORE_FAULT.search, report.failed.values())), report.failed
     world.counts["compactions"] += 1
 
 
@@ -55,6 +62,39 @@ def auditor(thread_ids):
     return loop
 
 
+def contents(world):
+    """Each object's name, time and content, unpacked."""
+    objects = world.server.objects
+    for key, _, modified_s in objects.scan("", details=True):
+        data = objects.get(key)
+        if key.endswith(".parquet"):
+            data = repr(pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pylist()).encode()
+        elif data.startswith(b"EVL"):
+            data = envelope.unwrap(key.partition("/")[2], key, data)
+        yield key, modified_s, data
+
+
+def require_gone(world, tokens, stored_before_s):
+    for key, modified_s, data in contents(world):
+        if modified_s < stored_before_s:
+            assert not [token for token in tokens if token.encode() * 8 in data], f"{key} holds erased content"
+
+
+def eraser(thread_ids, erased):
+    def loop(world, log):
+        while world.running:
+            world.scheduler.sleep(world.rng.uniform(0, 200))
+            thread_id, began_s = world.rng.choice(thread_ids), world.scheduler.now_s
+            tokens = world.truth.moments[thread_id][-1].tokens
+            with world.tolerating(ConflictError):
+                if tokens and log.erase(thread_id, actor="desk", reason="asked").complete:
+                    erased.update(tokens)
+                    require_gone(world, tokens, began_s)
+                    world.counts["erasures"] += 1
+
+    return loop
+
+
 def scenario(world):
     rng, thread_ids = world.rng, ["a", "b", "c"]
     # A job sends many requests, and must get through them now and then.
@@ -62,13 +102,17 @@ def scenario(world):
     writers = threads.Writers(world, thread_ids, drops=rng.choice([0, 0.03, 0.06]))
     supervisors = [world.start(writers.loop) for _ in range(2)] + [world.start(auditor(thread_ids))]
     supervisors += [world.start(compactor) for _ in range(rng.randrange(1, 4))]
+    erased = set()
+    supervisors += [world.start(eraser(thread_ids, erased)) for _ in range(rng.choice([0, 1, 1, 2]))]
     world.settle(supervisors, rng.uniform(200, 500))
     writers.check_refusals()
+    world.scheduler.sleep(2 * 86_400)  # By then compaction looks for what stalled processes left after an erasure.
     for _ in range(2):
         compact(world, world.open())
         world.scheduler.sleep(70)
     assert not world.server.objects.list("default/tail/").entries, "a job left segments behind"
     threads.check_everything(world, thread_ids)
+    require_gone(world, erased, world.scheduler.now_s + 1)
     world.afterwards.append(lambda: check_sql(world, thread_ids))
 
 

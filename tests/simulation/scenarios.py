@@ -1,5 +1,6 @@
 """Which story a seed tells."""
 
+import eventlog.compaction.erase
 import eventlog.compaction.job
 import eventlog.runs.service  # noqa: F401 - only loaded modules get the simulated clock
 from tests.simulation import audit, runs, threads
@@ -8,7 +9,10 @@ from tests.simulation.world import World
 SCENARIOS = {"threads": threads.scenario, "zombies": threads.zombies, "runs": runs.scenario, "audit": audit.scenario}
 
 
+_TURNS = ["threads", "runs", "threads", "zombies", "runs", "threads", "audit", "threads", "runs", "threads"]
+
+
 def simulate(seed, scenario=None):
     """Returns counts of what happened, and a checksum of the order in which it did."""
     world = World(seed)
-    return world.run(SCENARIOS[scenario or "threads"]), world.server.trace
+    return world.run(SCENARIOS[scenario or _TURNS[seed % len(_TURNS)]]), world.server.trace

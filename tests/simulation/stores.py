@@ -201,6 +201,9 @@ class _Client:
 
         return self._request(act)
 
+    def list_object_versions(self, **_):
+        return self._request(lambda: (200, {}))
+
     def delete_objects(self, Delete, **_):
         def act():
             keys = [item["Key"] for item in Delete["Objects"]]

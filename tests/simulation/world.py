@@ -42,7 +42,7 @@ class World:
         with ExitStack() as stack:
             for name, value in _SIZES.items():
                 stack.enter_context(mock.patch(name, value))
-            stack.enter_context(mock.patch.object(logging.getLogger("eventlog"), "handle", self._logged))
+            stack.enter_context(mock.patch.object(logging.Logger, "handle", self._logged))
             stack.enter_context(self.scheduler.installed())
             self.scheduler.run(lambda: scenario(self))
         self.check()
@@ -52,7 +52,7 @@ class World:
 
     def _logged(self, record):
         """Background work only logs its errors. Any that the store did not cause is a fault."""
-        for error in record.args:
+        for error in record.args or ():
             if isinstance(error, Exception) and not isinstance(error, (*_EXPECTED, *self._damage)):
                 self.truth.problems.append(f"{record.getMessage()} {''.join(traceback.format_exception(error))}")
 
