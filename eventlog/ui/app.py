@@ -36,7 +36,9 @@ def build(log: EventLog, access: Access) -> Guard:
 
     def explain(request: Request, error: Exception) -> Response:
         status, title, message = _describe(error)
-        return site.page("error.html", status, title=title, message=message, thread_id=request.query_params.get("id"))
+        query = request.query_params
+        thread_id = query.get("id") if len(query) > 1 else None  # With the id alone, the link would lead back here.
+        return site.page("error.html", status, title=title, message=message, thread_id=thread_id)
 
     for kind in (HTTPException, RequestValidationError, EventLogError, Exception):
         app.add_exception_handler(kind, explain)

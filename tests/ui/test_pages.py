@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import threading
 
 import pytest
 
@@ -153,6 +154,32 @@ def test_a_graph_shows_its_interrupt_and_its_branches(log, visitor):
     advice = re.search(r"graph\.invoke\(.*?\}\}, \)", inbox.text)[0]
     assert eval(advice, {"graph": graph, "Command": Command, "answer": "Booked"})["messages"][-1].content == "Booked"
     assert "Nothing waits for you" in visitor.open("/inbox").text
+
+
+def test_a_subgraphs_interrupt_is_in_the_inbox_though_its_checkpoints_land_late(log, visitor):
+    require_framework("langgraph")
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.types import interrupt
+
+    from eventlog.integrations.langgraph import EventLogSaver
+
+    asked = threading.Event()
+
+    class Late(EventLogSaver):
+        def put(self, config, checkpoint, metadata, new_versions):
+            if not config["configurable"]["checkpoint_ns"] and metadata["step"] == 0:
+                assert asked.wait(60)
+            return super().put(config, checkpoint, metadata, new_versions)
+
+        def put_writes(self, config, writes, *args, **kwargs):
+            super().put_writes(config, writes, *args, **kwargs)
+            if writes[0][0] == "__interrupt__":
+                asked.set()
+
+    inner = StateGraph(MessagesState).add_node("confirm", lambda _: interrupt("Book it?")).add_edge(START, "confirm")
+    outer = StateGraph(MessagesState).add_node("booking", inner.compile()).add_edge(START, "booking")
+    outer.compile(checkpointer=Late(log)).invoke({"messages": []}, {"configurable": {"thread_id": "trip"}})
+    assert '"Book it?"' in visitor.open("/inbox").text
 
 
 def test_sql_has_views_audits_and_limits(log, desk, visitor, monkeypatch):
