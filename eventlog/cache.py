@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -38,11 +38,21 @@ class Cache(Generic[K, V]):
 
     def put(self, key: K, value: V, size_bytes: int) -> None:
         if self._young_bytes + size_bytes > self._limit_bytes // 2:
-            self._old, self._old_bytes = self._young, self._young_bytes
-            self._young, self._young_bytes = {}, 0
+            self._age()
         replaced = self._young.get(key)
         self._young_bytes += size_bytes - replaced[1] if replaced else size_bytes
         self._young[key] = (value, size_bytes)
+
+    def put_all(self, keys: Collection[K], value: V, size_bytes: int) -> None:
+        """One value of that size, under each of these keys."""
+        if self._young_bytes + size_bytes > self._limit_bytes // 2:
+            self._age()
+        self._young_bytes += size_bytes
+        self._young.update(dict.fromkeys(keys, (value, size_bytes // len(keys))))
+
+    def _age(self) -> None:
+        self._old, self._old_bytes = self._young, self._young_bytes
+        self._young, self._young_bytes = {}, 0
 
     def among(self, keys: Iterable[K]) -> list[V]:
         """The values of those keys that are present. `keys` is read twice."""

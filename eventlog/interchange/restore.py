@@ -44,9 +44,7 @@ class _MovedError(Exception):
 def restore(tenant: Tenant, source: Source, exported: Exported) -> tuple[bool, int]:
     """Returns whether the thread is new, and how many events were added."""
     if tenant.objects.redaction:
-        raise InvalidInputError(
-            "A log that redacts cannot hold an exact copy of a thread. Import it without rules."
-        )
+        raise InvalidInputError("A log that redacts cannot hold an exact copy of a thread. Import it without rules.")
     if exported.pruned:  # It takes two commits, so a bad line must be found before the first.
         rehearsal = Tenant(Objects(open_store("memory://"), "rehearsal"))
         _Restore(Handle(rehearsal, exported.thread_id), source, exported).write(0)

@@ -115,7 +115,12 @@ class Head:
             raise CorruptionError(f"{place} is damaged: it ends at seq {commit.seq}, where {seq} belongs.")
         self.seq = seq
         for space, key, piece in commit.records:
-            self._put(space, key, piece)
+            held = self._records.get(space)
+            if piece is not None and type(held) is dict and key not in held:  # The usual case, without two calls.
+                held[key] = piece
+                self._records_bytes += _ITEM_BYTES
+            else:
+                self._put(space, key, piece)
         if commit.thread_id is not None:
             self.thread_id = commit.thread_id
         if commit.floor is not None:

@@ -79,9 +79,9 @@ class History:
             layout = self.relist()
 
     def remember(self, block: Block) -> None:
-        share = 2 * block.size_bytes // len(block.commits) + 200
-        for number, commit in enumerate(block.commits, block.first):
-            self._blocks.put(number, block, share + 50 * len(commit.nodes) + 300 * len(commit.entries))
+        # The payload, and the objects decoded from it.
+        objects_bytes = sum([200 + 50 * len(commit.nodes) + 300 * len(commit.entries) for commit in block.commits])
+        self._blocks.put_all(range(block.first, block.last + 1), block, 2 * block.size_bytes + objects_bytes)
 
     def cached(self, number: int) -> Block | None:
         return self._blocks.get(number)

@@ -248,8 +248,8 @@ def _operand(delta: Delta) -> Piece:
 
 def _copy_runs(base: list[bytes], parts: list[Any]) -> list[bytes]:
     """May change `base` in place."""
-    if parts[:2] == [0, len(base)] and int not in map(type, parts[2:]):
-        base += parts[2:]
+    if parts[:2] == [0, len(base)] and int not in map(type, added := parts[2:]):
+        base += added
         return base
     items: list[bytes] = []
     remaining = iter(parts)
