@@ -28,7 +28,7 @@ test: $(DEV) $(CREWAI)
 	$(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
 
 test-crewai: $(CREWAI)
-	$(CREWAI_PYTHON) -m pytest tests/adapters/test_crewai.py $(PYTEST_ARGS)
+	$(CREWAI_PYTHON) -m pytest tests/adapters/test_crewai.py tests/release tests/security -k crewai $(PYTEST_ARGS)
 
 simulate: $(DEV)
 	$(BIN)/python -m tests.simulation --seeds 10000

@@ -1,0 +1,1 @@
+"""What a release promises: its interface stays, its stores keep opening, and its docs run."""
