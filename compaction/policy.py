@@ -31,7 +31,7 @@ class Retention:
     transient: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name, days in self.periods().items():
+        for name, days in self._periods().items():
             if type(days) not in (int, float) or not 0 <= days <= _LONGEST_DAYS or (name == "idle_days" and not days):
                 lowest = "above 0" if name == "idle_days" else "0 or more"
                 raise InvalidInputError(f"{name} is a number of days, {lowest}, not {days!r:.40}.")
@@ -52,7 +52,7 @@ class Retention:
         rules = (self.history_days, self.history_checkpoints, self.run_days, self.idle_days)
         return any(rule is not None for rule in rules)
 
-    def periods(self) -> dict[str, float]:
+    def _periods(self) -> dict[str, float]:
         return {name: days for name, days in vars(self).items() if name.endswith("_days") and days is not None}
 
     def __bool__(self) -> bool:

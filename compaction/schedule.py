@@ -20,7 +20,7 @@ _DAY_S = 86_400
 
 def at(objects: Objects, kind: str, key: str, due_us: int, policy: Retention) -> None:
     """Times are rounded up, so that a busy thread writes the same name again rather than a new one."""
-    shortest_days = min(filter(None, policy.periods().values()), default=1)
+    shortest_days = min(filter(None, policy._periods().values()), default=1)
     step_s = max(1, min(_DAY_S, int(shortest_days * _DAY_S / _STEPS_A_PERIOD)))
     due_s = max(due_us // 1_000_000, int(objects.store.now())) // step_s * step_s + step_s
     objects.write(f"{kind}{_split(due_s)}/{key}", b"")

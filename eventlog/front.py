@@ -190,8 +190,25 @@ class EventLog:
         retention = policy.Retention(history_days, history_checkpoints, run_days, idle_days, audit_days, transient)
         policy.save(self._tenant.objects, retention)
 
-    async def aset_retention(self, **rules: Any) -> None:
-        await off_loop(self.set_retention, **rules)
+    async def aset_retention(
+        self,
+        *,
+        history_days: float | None = None,
+        history_checkpoints: int | None = None,
+        run_days: float | None = None,
+        idle_days: float | None = None,
+        audit_days: float | None = None,
+        transient: Sequence[str] = (),
+    ) -> None:
+        await off_loop(
+            self.set_retention,
+            history_days=history_days,
+            history_checkpoints=history_checkpoints,
+            run_days=run_days,
+            idle_days=idle_days,
+            audit_days=audit_days,
+            transient=transient,
+        )
 
     def retention(self) -> Retention:
         """The tenant's policy, with the fields of `set_retention`."""
@@ -220,8 +237,18 @@ class EventLog:
 
         return erase(self._tenant, thread_ids, subject=subject, actor=actor, reason=reason, wait=wait, dry_run=dry_run)
 
-    async def aerase(self, *thread_ids: str, **options: Any) -> Erasure:
-        return await off_loop(self.erase, *thread_ids, **options)
+    async def aerase(
+        self,
+        *thread_ids: str,
+        subject: str | None = None,
+        actor: str,
+        reason: str,
+        wait: bool = True,
+        dry_run: bool = False,
+    ) -> Erasure:
+        return await off_loop(
+            self.erase, *thread_ids, subject=subject, actor=actor, reason=reason, wait=wait, dry_run=dry_run
+        )
 
     def verify(self, against: str | None = None, *, repair: bool = False) -> Verification:
         """Check every object, and the history against an earlier result's `digest`. Only `repair` writes."""

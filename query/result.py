@@ -16,8 +16,8 @@ class Result:
 
     def __init__(self, connection: Any, rows: Any, max_rows: int | None = None) -> None:
         self._connection = connection  # The rows live as long as it does.
-        self.truncated = max_rows is not None and rows.aggregate("count(*)").fetchall()[0][0] > max_rows
-        self._rows = rows.limit(max_rows) if self.truncated else rows
+        self._truncated = max_rows is not None and rows.aggregate("count(*)").fetchall()[0][0] > max_rows
+        self._rows = rows.limit(max_rows) if self._truncated else rows
         self._unfetched: Iterator[tuple[Any, ...]] | None = None
         self.description: list[tuple[Any, ...]] = rows.description
         self.columns: list[str] = rows.columns

@@ -64,7 +64,7 @@ def _answer(site: Site, query: str, audit: Any = None) -> Response:
         "columns": columns,
         "numeric": [all(_is_number(row[index]) for row in values) for index in range(len(columns))],
         "rows": [[_cell(value, cell_chars) for value in row] for row in values],
-        "truncated": result.truncated,
+        "truncated": result._truncated,
         "took_ms": (time.perf_counter() - began) * 1000,
     }
     return _page(site, query, result=table, audit=audit)
@@ -101,7 +101,7 @@ def run(site: TheSite, form: Form) -> Response:
     try:
         with _turn():
             result = gateway.restricted_sql(site.log, query, CSV_ROWS, TIMEOUT_S)
-            if result.truncated:  # A file cannot say that it is incomplete.
+            if result._truncated:  # A file cannot say that it is incomplete.
                 raise EventLogError(f"A download holds at most {CSV_ROWS:,} rows. Narrow it, or use 'eventlog sql'.")
             gateway.print_csv(result.columns, result, file)
     except EventLogError as error:

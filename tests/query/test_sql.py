@@ -289,8 +289,8 @@ def test_a_bad_query_names_its_cause(log, tmp_path, query, params, cause):
 
 def test_restricted_queries_have_limits(log):
     result = engine.restricted(log._tenant, "select * from range(1000000000000)", max_rows=3)
-    assert (result.fetchall(), result.truncated) == ([(0,), (1,), (2,)], True)
-    assert not engine.restricted(log._tenant, "select * from range(3)", max_rows=3).truncated
+    assert (result.fetchall(), result._truncated) == ([(0,), (1,), (2,)], True)
+    assert not engine.restricted(log._tenant, "select * from range(3)", max_rows=3)._truncated
     with pytest.raises(EventLogError, match="stopped after"):
         engine.restricted(log._tenant, "select sum(hash(range)) from range(1000000000000)", timeout_s=0.2)
     with pytest.raises(EventLogError, match="only reads"):
