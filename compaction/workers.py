@@ -144,7 +144,9 @@ class RayCluster(Workers):
         try:
             import ray
         except ImportError:
-            raise InvalidInputError("Running on Ray needs: pip install 'agent-eventlog[ray]'") from None
+            raise InvalidInputError(
+                'Running on Ray needs the "ray" extra. In a clone of eventlog, run: pip install ".[ray]"'
+            ) from None
         self._ray: Any = ray
         self._settings = tenant.objects.settings()
         self._connected_here = not self._ray.is_initialized()

@@ -90,7 +90,7 @@ def _postgres(url: str, writing: bool) -> Iterator[Any]:
         from langgraph.checkpoint.postgres import PostgresSaver
     except ImportError:
         raise EventLogError(
-            "Postgres needs its saver: pip install langgraph-checkpoint-postgres psycopg[binary]"
+            "Postgres needs its saver: pip install langgraph-checkpoint-postgres 'psycopg[binary]'"
         ) from None
     try:
         with PostgresSaver.from_conn_string(url) as saver:

@@ -121,7 +121,7 @@ def test_bad_options_are_named(monkeypatch):
     with pytest.raises(EventLogError, match="workers"):
         log.compact(workers=0)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(EventLogError, match=r"agent-eventlog\[ray\]"):
+    with pytest.raises(EventLogError, match=r"pip install .\.\[ray\]"):
         log.compact(ray="auto")
 
 
