@@ -17,6 +17,7 @@ from eventlog.log.names import TAIL, THREADS, Names, Part, from_key, to_key
 from eventlog.log.objects import Objects
 
 _JOURNALS_BYTES = 512 * limits.MIB
+_USES_A_MEASUREMENT = 13
 _PEEKS_AT_ONCE = 64
 _LONGEST_PAGE_IN_FOLDER = 50_000
 
@@ -33,9 +34,14 @@ class Tenant:
         self._in_use: weakref.WeakValueDictionary[str, Journal] = weakref.WeakValueDictionary()
         self._recent: dict[str, tuple[Journal, int]] = {}  # Oldest first, with the size last seen.
         self._recent_bytes = 0
+        self._latest: Journal | None = None
+        self._uses = 0
 
     def journal(self, thread_id: str) -> Journal:
         """The one journal that this process's handles on the thread share. Ask again for each use."""
+        latest, self._uses = self._latest, self._uses + 1
+        if latest is not None and latest.thread_id == thread_id and self._uses % _USES_A_MEASUREMENT:
+            return latest
         with self._lock:
             journal, size_bytes = self._recent.pop(thread_id, (None, 0))
             if journal is None:
@@ -46,6 +52,7 @@ class Tenant:
             self._recent_bytes += entry[1] - size_bytes
             while self._recent_bytes > _JOURNALS_BYTES and len(self._recent) > 1:
                 self._recent_bytes -= self._recent.pop(next(iter(self._recent)))[1]
+            self._latest = journal
             return journal
 
     def _measure_latest(self) -> None:
@@ -68,7 +75,7 @@ class Tenant:
     def close(self) -> None:
         self.wait()
         with self._lock:
-            self._recent, self._recent_bytes = {}, 0
+            self._recent, self._recent_bytes, self._latest = {}, 0, None
 
     def newest(self, area: str, after: str = "") -> Iterator[tuple[str, Part]]:
         """Each thread under `TAIL` or `THREADS` with its first listed object, skipping the rest of a long one."""

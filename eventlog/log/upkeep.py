@@ -16,6 +16,7 @@ from eventlog.log.history import History
 from eventlog.log.layout import list_covered
 from eventlog.log.names import Part
 from eventlog.log.packs import Link, links, write_pack
+from eventlog.values.wire import encode
 
 FANOUT = 32
 _SPANS = (FANOUT**3, FANOUT**2, FANOUT)
@@ -121,7 +122,9 @@ class Upkeep:
         if replay_bytes <= self._measure_at_bytes or not head.exists:
             return None
         payload = snapshots.live_state(self._history, head)
-        worthwhile_bytes = 2 * len(payload) + snapshots.SLACK_BYTES
+        # Records count twice over. They are mostly random ids, which each snapshot repeats and cannot compress.
+        records_bytes = len(encode(head.snapshot({})))
+        worthwhile_bytes = 2 * (len(payload) + records_bytes) + snapshots.SLACK_BYTES
         if replay_bytes <= worthwhile_bytes or len(payload) > limits.OBJECT_BYTES:
             # Measuring reads the whole state, so it too must get rarer as the state grows.
             self._measure_at_bytes = max(worthwhile_bytes, replay_bytes * 5 // 4)
