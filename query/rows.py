@@ -88,7 +88,11 @@ class RowMaker:
         root = self._roots.get(parent) if entry.back else EMPTY_MAP
         if root is None:
             try:
-                root = next(history.entries(parent, parent, head.base, head.number)).entry.root
+                origin = history.commit(history.number_of(parent, head.base, head.number)).origin
+                if origin is not None:  # A copy that began pruned has these states, but never had their events.
+                    root = dict(origin[1].values()).get(parent, EMPTY_MAP)
+                else:
+                    root = next(history.entries(parent, parent, head.base, head.number)).entry.root
             except PrunedError:
                 floor = history.bottom()
                 if floor is None or floor.generation != head.generation or floor.seq >= seq:

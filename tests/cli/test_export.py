@@ -228,3 +228,20 @@ def test_a_bad_value_is_refused_with_its_line(cli, thread, tmp_path, folder_url,
     (path := tmp_path / "bad.jsonl").write_text("\n".join(exported), "utf-8")
     assert "bad.jsonl, line 3: " in cli.fails("import", path, "--tenant", "copy")
     assert EventLog(folder_url, tenant="copy").threads() == []
+
+
+def test_the_copy_of_a_pruned_thread_can_be_audited(thread, cli, folder_url, tmp_path):
+    said = [{"role": "user", "content": str(turn)} for turn in range(6)]
+    for turn in range(1, 7):
+        thread.checkpoint({"messages": said[:turn]})
+    log = EventLog(folder_url)
+    log.set_retention(history_checkpoints=2)
+    log.compact()
+    cli("export", "-o", path := tmp_path / "export.jsonl")
+    cli("import", path, "--store", other := folder_url + "-other")
+    copy = EventLog(other)
+    for _ in range(2):
+        assert copy.sql("select seq, content from messages order by seq").fetchall() == [(5, "4"), (6, "5")]
+        assert copy.sql("select seq, op from changes order by seq").fetchall() == [(5, "extend"), (6, "extend")]
+        assert not copy.compact().failed
+        assert copy.verify().ok
