@@ -18,7 +18,7 @@ from eventlog.query.ledger import Ledger
 from eventlog.query.plain import Loader, encode, plain
 from eventlog.query.schema import Row
 from eventlog.query.shapes import Message, Reading, Recorded, text_of
-from eventlog.query.sightings import Finder, Kind, Sighting, arguments_of, result_text
+from eventlog.query.sightings import Finder, Kind, Sighting, arguments_of, in_spoken_order, result_text
 from eventlog.values import wire
 from eventlog.values.wire import EMPTY_MAP, REMOVED, Ext, Piece
 
@@ -182,7 +182,7 @@ class RowMaker:
         versions: dict[tuple[int, int], dict[str, Any]] = {}
         if call is not None and not reading.copied:
             versions[event.seq, _OWN_POSITION] = {"seq": event.seq, "position": _OWN_POSITION} | _usage(call)
-        for sighting in sightings:
+        for sighting in in_spoken_order(sightings):
             if known := ledger.enter(event.seq, sighting):
                 version = versions.setdefault((known.seq, known.position), {})
                 version |= {"seq": known.seq, "position": known.position} | _fields(sighting, version)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from enum import IntEnum
 from hashlib import blake2b
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -163,6 +164,23 @@ class Finder:
             if type(item) is dict or type(item) is list:
                 visit(item, inside)
         return found, nested
+
+
+def in_spoken_order(sightings: list[Sighting]) -> list[Sighting]:
+    """An excerpt, such as the latest reply, goes after the longer list that shows what was said before it."""
+    groups = [list(group) for _, group in groupby(sightings, lambda one: one.place)]
+    if len(groups) < 2:
+        return sightings
+    by_length = sorted(range(len(groups)), key=lambda index: (len(groups[index]), -index))
+    longest = {one.found.said: index for index in by_length for one in groups[index]}
+
+    def rank(index: int) -> tuple[int, bool]:
+        first = groups[index][0].found.said
+        whole = longest[first]
+        inside = all(one.kind != Kind.EDITED and longest[one.found.said] == whole for one in groups[index])
+        return (whole, True) if inside and whole > index and groups[whole][0].found.said != first else (index, False)
+
+    return [one for index in sorted(range(len(groups)), key=rank) for one in groups[index]]
 
 
 def _compare(old: list[Found], new: list[Found], place: tuple[str, ...], anchored: bool) -> Iterator[Sighting]:

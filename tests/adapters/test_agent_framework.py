@@ -230,7 +230,8 @@ def test_a_conversation_inside_an_object_is_shared(folder_url):
 def test_sql_shows_each_message_call_and_count_once(store_url):
     asyncio.run(workload.run(store_url, 2))
     log = EventLog(store_url)
-    assert Counter(log.sql("select role from messages").fetchall()) == {("user",): 2, ("assistant",): 4, ("tool",): 2}
+    roles = [role for (role,) in log.sql("select role from messages order by seq, position").fetchall()]
+    assert roles == ["user", "assistant", "tool", "assistant"] * 2
     calls = log.sql("select name, arguments->>'step', result from tool_calls order by 2").fetchall()
     assert calls == [("lookup", str(step), page(step)) for step in range(2)]
     assert log.sql("select sum(input_tokens), sum(output_tokens) from model_calls").fetchall() == [(400, 80)]
