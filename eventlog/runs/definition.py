@@ -119,13 +119,33 @@ def workflow(
     revalidate: Callable[[Saved], Any] | None = None,
     compensations: Iterable[Callable[..., Any]] = (),
 ) -> Callable[[Callable[..., Any]], Workflow]: ...
-def workflow(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def workflow(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    version: str = "1",
+    tools: Mapping[str, Any] | None = None,
+    stale_after: Duration | None = None,
+    revalidate: Callable[[Saved], Any] | None = None,
+    compensations: Iterable[Callable[..., Any]] = (),
+) -> Any:
     """Declare `function(run, input)`, sync or async, a workflow.
 
     `version` and `tools` (each tool's schema, or its version) are stored with a run, and a worker takes only runs
     that match. A run that stood still for `stale_after` goes on only if `revalidate(saved)` returns True.
     `compensations` lists those that effects inside steps name.
     """
-    if function is not None:
-        return Workflow(function, **options)
-    return lambda function: Workflow(function, **options)
+
+    def declare(function: Callable[..., Any]) -> Workflow:
+        return Workflow(
+            function,
+            name=name,
+            version=version,
+            tools=tools,
+            stale_after=stale_after,
+            revalidate=revalidate,
+            compensations=compensations,
+        )
+
+    return declare if function is None else declare(function)
