@@ -68,7 +68,7 @@ def compact(
     if workers is not None and (type(workers) is not int or workers < 1):
         raise InvalidInputError(f"workers must be a whole number from 1, not {workers!r}.")
     tenant.objects.require_writable()
-    if not tenant.objects.exists():
+    if not tenant.exists():
         return Report()
     with telemetry.span("compact", tenant=tenant.objects.tenant):
         job = _Job(tenant, workers, ray, progress)

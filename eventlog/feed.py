@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from functools import partial
 
@@ -23,6 +23,13 @@ def check_seq(seq: object, what: str) -> int:
     return seq
 
 
+def _check_types(types: object) -> set[str]:
+    names = list(types) if isinstance(types, Iterable) and not isinstance(types, str) else [types]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInputError(f"type must be a name or several, not {types!r:.60}.")
+    return {name for name in names if isinstance(name, str)}
+
+
 class Feed:
     def __init__(
         self,
@@ -40,7 +47,9 @@ class Feed:
         self._handle = handle
         self._next = None if start is None else max(1, check_seq(start, "start"))
         self._end = None if end is None else check_seq(end, "end")
-        self._types = None if type is None else {type} if isinstance(type, str) else set(type)
+        self._types = None if type is None else _check_types(type)
+        if not isinstance(actor, str | None):
+            raise InvalidInputError(f"actor must be one name, not {actor!r:.60}.")
         self._actor = actor
         self._since_us = None if since is None else to_time_us(since)
         self._until_us = None if until is None else to_time_us(until)

@@ -60,6 +60,8 @@ class EventLog:
 
     def threads(self, prefix: str = "") -> list[str]:
         """The ids of the threads that have events, sorted."""
+        if not isinstance(prefix, str):
+            raise InvalidInputError(f"prefix must be a string, not {prefix!r:.60}.")
         return sorted(self._tenant.thread_ids(prefix))
 
     async def athreads(self, prefix: str = "") -> list[str]:

@@ -233,7 +233,11 @@ class Thread:
         if isinstance(source, str | os.PathLike):
             with open(source, "rb") as file:
                 return artifacts.store(self._handle, file, name or os.path.basename(source))
-        return artifacts.store(self._handle, io.BytesIO(source) if isinstance(source, bytes) else source, name)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return artifacts.store(self._handle, io.BytesIO(source), name)
+        if not hasattr(source, "read"):
+            raise InvalidInputError(f"An artifact is a path, an open binary file or bytes, not {source!r:.60}.")
+        return artifacts.store(self._handle, source, name)
 
     def open_artifact(self, artifact: Artifact | Mapping[str, Any]) -> io.BufferedReader:
         """A seekable binary file. A model's field gives the reference back as a dict, which works too."""

@@ -140,7 +140,7 @@ def _run(
     timeout_s: float | None,
 ) -> Result:
     _check_arguments(query, params)
-    tenant.objects.exists()  # A wrong key or a newer format is an error even for a query that reads nothing.
+    tenant.exists()  # A wrong key or a newer format is an error even for a query that reads nothing.
     memory, runtime = _memory(tenant), tenant.objects.runtime
     began, missing = runtime.stamp(), None
     for _ in range(_ATTEMPTS):

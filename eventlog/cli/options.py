@@ -34,7 +34,7 @@ def open_log(store: str, tenant: str, *, create: bool = False) -> Iterator[Event
     """Without `create`, a store or tenant that was never written to is an error: it is most likely mistyped."""
     log = EventLog(store, tenant=tenant)
     objects = log._tenant.objects
-    if not create and not objects.exists():
+    if not create and not log._tenant.exists():
         if objects.store.list("", limit=1).entries:
             raise InvalidInputError(
                 f"{objects.store.url} has no log for tenant {tenant!r}. Check --store and --tenant."

@@ -111,7 +111,7 @@ class Catalog:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
         self._by_opening: dict[str, set[str]] = defaultdict(set)
-        if tenant.objects.exists():
+        if tenant.exists():
             for key, _ in chain(tenant.newest(TAIL), tenant.newest(THREADS)):
                 self.add(from_key(key) or "")
 

@@ -11,10 +11,11 @@ from heapq import merge
 from itertools import groupby, islice
 
 from eventlog import limits
+from eventlog.errors import CorruptionError
 from eventlog.log.history import History
 from eventlog.log.journal import Journal
 from eventlog.log.names import TAIL, THREADS, Names, Part, from_key, to_key
-from eventlog.log.objects import Objects
+from eventlog.log.objects import FORMAT_NAME, Objects
 
 _JOURNALS_BYTES = 512 * limits.MIB
 _USES_A_MEASUREMENT = 13
@@ -27,6 +28,12 @@ class Tenant:
         self.objects = objects
         self.reset()
         _tenants.add(self)
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "An EventLog and its threads cannot be pickled or deep-copied. Threads of one process may share them; "
+            "to another process, pass the store and the ids, and open an EventLog there."
+        )
 
     def reset(self) -> None:
         """Forget every journal. A forked child must: it needs writer ids and locks of its own."""
@@ -95,9 +102,20 @@ class Tenant:
                 limit = min(limit + 20 * found + 20, _LONGEST_PAGE_IN_FOLDER)
             cursor = max(page.entries[-1].key, f"{area}{previous}/~" if previous else "")
 
+    def exists(self) -> bool:
+        """Whether anything was ever written. Threads without the format's mark are damage, not an empty tenant."""
+        objects = self.objects
+        if objects.exists():
+            return True
+        if not any(next(self.newest(area), None) for area in (TAIL, THREADS)):
+            return False
+        if not objects.exists():  # The first writer may have come meanwhile.
+            raise CorruptionError(f"{objects.place(FORMAT_NAME)} is missing.")
+        return True
+
     def thread_ids(self, prefix: str = "") -> Iterator[str]:
         """Every thread with that prefix that has an event, in the order of their keys."""
-        if not self.objects.exists():
+        if not self.exists():
             return
         self.objects.keyring()  # A wrong key is an error, although most ids can be told without it.
         # The tail goes first: a thread that compaction takes out of it meanwhile has a cover by then.

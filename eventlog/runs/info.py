@@ -140,6 +140,9 @@ def page(
 def find(
     tenant: Tenant, status: str | Collection[str] | None, workflow: str | None, after: str | None = None
 ) -> Iterator[RunInfo]:
+    for name, value in (("workflow", workflow), ("after", after)):
+        if not isinstance(value, str | None):
+            raise InvalidInputError(f"{name} must be a name, as a string, not {value!r:.60}.")
     wanted = set(STATUSES if status is None else [status] if isinstance(status, str) else status)
     if unknown := wanted - set(STATUSES):
         raise InvalidInputError(f"There is no status {unknown.pop()!r:.40}. There are: {', '.join(STATUSES)}.")
@@ -148,7 +151,7 @@ def find(
 
 def scan(tenant: Tenant, after: str | None = None) -> Iterator[RunInfo]:
     """Every run, in the order of their keys. It opens each thread on the way."""
-    if not tenant.objects.exists():
+    if not tenant.exists():
         return
     keys = _keys(tenant, to_key(after) if after else "")
     while batch := list(islice(keys, _READS_AT_ONCE)):
