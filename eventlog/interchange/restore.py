@@ -28,6 +28,7 @@ from eventlog.log.objects import Objects
 from eventlog.log.tenant import Tenant
 from eventlog.log.transaction import Transaction
 from eventlog.log.view import View
+from eventlog.runs.records import read_state
 from eventlog.store import open_store
 from eventlog.values.freeze import Freezer
 from eventlog.values.placer import Placer, Sharing
@@ -65,12 +66,19 @@ def restore(tenant: Tenant, source: Source, exported: Exported) -> tuple[bool, i
 
 
 def _link_to_origin(handle: Handle) -> None:
-    """So that erasing a thread finds its forks in this store too."""
+    """So that erasing a thread finds its forks and child runs in this store too."""
     view = held_view(handle)
-    if view.seq and not view.floor_seq and not custody.labels(view) and (first := view.entry(1).entry).type == "fork":
-        origin = view.values.thaw(first.data)
-        if isinstance(origin, dict) and isinstance(source_id := origin.get("thread_id"), str) and source_id:
-            handle.commit(custody.inherit(Handle(handle.tenant, source_id), handle), past_lease=True)
+    if view.seq and not custody.labels(view) and isinstance(source_id := _origin(view), str) and source_id:
+        handle.commit(custody.inherit(Handle(handle.tenant, source_id), handle), past_lease=True)
+
+
+def _origin(view: View) -> object:
+    if (run := read_state(view)) and (source := run.parent or run.forked_from):
+        return source[0]
+    if view.floor_seq or (first := view.entry(1).entry).type != "fork":
+        return None
+    data = view.values.thaw(first.data)
+    return data.get("thread_id") if isinstance(data, dict) else None
 
 
 class _Restore:

@@ -72,3 +72,28 @@ def test_an_interrupted_graph_goes_on(cli, folder_url, move, pruned):
     assert cli.json("show", "t", "--store", target)["messages"][-1]["content"] == "yes"
     assert '"yes"' in cli("diff", "t", EventLog(folder_url).thread("t").last_seq(), "--store", target)
     assert "langgraph.checkpoint" in cli("log", "t", "--store", target)
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_erasing_a_moved_run_takes_its_children_and_forks(folder_url, move, pruned):
+    @eventlog.workflow
+    def check(run, customer):
+        return customer
+
+    @eventlog.workflow
+    def apply(run, customer):
+        return run.join(run.spawn("check", check, customer))
+
+    log = EventLog(folder_url)
+    log.start(apply, "loan-1", "customer-42")
+    log.start(check, "other", "customer-7")
+    log.work([apply, check], until_idle=True, poll_s=0.05)
+    log.run("loan-1").fork("loan-1-b")
+    log.work([apply, check], until_idle=True, poll_s=0.05)
+    if pruned:
+        log.set_retention(history_checkpoints=1)
+        log.compact()
+    moved = EventLog(move())
+    erased = moved.erase("loan-1", actor="privacy-desk", reason="request 4711")
+    assert erased.threads == ["loan-1", "loan-1-b", "loan-1/check"]
+    assert moved.threads() == ["other"]
