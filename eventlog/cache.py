@@ -43,6 +43,14 @@ class Cache(Generic[K, V]):
         self._young_bytes += size_bytes - replaced[1] if replaced else size_bytes
         self._young[key] = (value, size_bytes)
 
+    def first(self, key: K, value: V, size_bytes: int) -> V:
+        """Put `value` unless the key has one, even from a thread that races with this, and return the key's."""
+        found = self.get(key)
+        if found is None:
+            found = self._young.setdefault(key, (value, 0))[0]
+            self.put(key, found, size_bytes)
+        return found
+
     def put_all(self, keys: Collection[K], value: V, size_bytes: int) -> None:
         """One value of that size, under each of these keys."""
         if self._young_bytes + size_bytes > self._limit_bytes // 2:

@@ -226,9 +226,12 @@ class Codec:
 
     def _remember_serialized(self, digest: bytes | None, kind: str, data: bytes) -> Frozen:
         frozen = self.verbatim(Tagged(SERIALIZED, [kind, data]))
-        if digest is not None:  # The entry holds the serializer so that its id stays taken.
-            self.memo.put((id(self._serde), digest), (frozen, self._serde), len(data) + 400)
-        return frozen
+        if digest is None:
+            return frozen
+        # A task's writes and its checkpoint are serialized side by side, and a cipher gives each other bytes. The
+        # first to finish counts. The entry holds the serializer so that its id stays taken.
+        first: Frozen = self.memo.first((id(self._serde), digest), (frozen, self._serde), len(data) + 400)[0]
+        return first
 
     def thaw(self, piece: Piece) -> Any:
         """A value that shares nothing mutable with any other."""
