@@ -12,7 +12,7 @@ from eventlog.compaction.digest import HASH_BYTES, Mark, read_digest, write_dige
 from eventlog.compaction.transient import Stripper
 from eventlog.compaction.verify_log import check_log
 from eventlog.compaction.verify_table import Fault, Held
-from eventlog.errors import CorruptionError, FormatError, PrunedError
+from eventlog.errors import CorruptionError, FormatError, InvalidInputError, PrunedError
 from eventlog.log import snapshots
 from eventlog.log.names import TAIL, THREADS, Names, from_key
 from eventlog.log.tenant import Tenant
@@ -22,7 +22,7 @@ from eventlog.query.table import Table, each
 
 _THREADS_AT_ONCE = 64
 _LOOKS = 4
-_SMALL_OBJECTS = (erasures.RECEIPTS, erasures.COMPLETIONS, "erasures/todo/", "retention/policy/")
+_SMALL_OBJECTS = (erasures.RECEIPTS, erasures.COMPLETIONS, "erasures/todo/", "retention/policy/", "retention/applied/")
 
 
 class Problem(NamedTuple):
@@ -94,7 +94,9 @@ class _Check:
         objects = self._objects
         objects.keyring()
         keys = {key for area in (TAIL, THREADS) for key, _ in self._tenant.newest(area)} | self._marks.keys()
-        if keys and not objects.exists():
+        if not keys and not objects.exists():  # A mistyped store must not pass an audit.
+            raise InvalidInputError(f"There is no log at {objects.place('')}, so there is nothing to verify.")
+        if not objects.exists():
             self._problems.append(Problem(objects.place("format.json"), f"{objects.place('format.json')} is missing."))
         self._read_small_objects()
         try:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from eventlog import CorruptionError, EventLog, Extend
+from eventlog import CorruptionError, EventLog, EventLogError, Extend
 from eventlog.cli import main
 from eventlog.errors import InvalidInputError
 from eventlog.log.format import decode_snapshot
@@ -236,3 +236,18 @@ def test_the_command(folder, tmp_path, capsys):
     assert "cut off" in run("--against", digest, status=1)
     run("--against", str(file), "--save", str(file), status=1)
     assert file.read_text().strip() == digest
+
+
+def test_a_mistyped_store_does_not_pass(folder_url):
+    with pytest.raises(EventLogError, match="no log"):
+        EventLog(folder_url).verify()
+
+
+def test_a_damaged_retention_note_is_named(folder_url):
+    log = EventLog(folder_url)
+    log.thread("t").append("a")
+    log.set_retention(history_days=30)
+    log.compact()
+    (note,) = Path(folder_url, "default/retention/applied").iterdir()
+    note.write_bytes(b"damaged")
+    assert [problem.object for problem in log.verify().problems] == [str(note)]
