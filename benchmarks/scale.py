@@ -162,7 +162,7 @@ def one_thread_on_s3(folder, threads, table_bytes):
             report(f"One thread's {name} on MinIO, % of the table (worst of 10)", max(shares), 2, detail)
 
 
-def measure(events):
+def measure(events, count_requests=True):
     threads = events // EVENTS_A_THREAD
     print(f"\n{events:,} events in {threads:,} threads", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -181,6 +181,8 @@ def measure(events):
         assert second["events"] == 100
         share = 100 * second["seconds"] / first["seconds"]
         report("Second compaction, % of the first's time", share, 3, f"{second['seconds']:.2f} s")
+        if not count_requests:
+            return first["seconds"]
         shutil.rmtree(folder)
         fill(twin, threads)
         requests = counted_compaction(twin)
@@ -194,6 +196,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--alone", action="store_true", help="skip the run at a tenth of the size")
+    parser.add_argument(
+        "--quick", action="store_true", help="count requests, which takes a second store, at a tenth only"
+    )
     parser.add_argument("--compact", help=argparse.SUPPRESS)
     args = parser.parse_args()
     go_offline()
@@ -202,7 +207,7 @@ def main():
     elif args.alone:
         measure(args.events)
     else:
-        tenth_s, whole_s = measure(args.events // 10), measure(args.events)
+        tenth_s, whole_s = measure(args.events // 10), measure(args.events, not args.quick)
         report("Compaction's time at 10x the events", whole_s / tenth_s, 12, f"{tenth_s:.1f} and {whole_s:.1f} s")
 
 
