@@ -199,7 +199,7 @@ class Placer(Reader):
             # A map can stay small while its chain grows. Looking at each doubling keeps the cost of an append flat.
             due = mapping and depth >= _SHORTEST_CHAIN and depth & (depth - 1) == 0
             if not due or depth < 2 * len(self.container(ref).items):
-                return wire.cite(self._add(Delta(kind, ref, depth, [operand])))
+                return wire.cite(self._add(Delta(kind, ref, depth, (operand,))))
         if not mapping:
             return self._intern(wire.join(False, [*(self.items(base) or ()), *(self.items(operand) or ())]))
         return self._merged(self.body(base), wire.split_map(self.body(operand)))
@@ -236,7 +236,7 @@ class Placer(Reader):
             base = self.container(ref)
             if base.mapping != mapping:
                 continue
-            delta = Delta(wire.COPY, ref, base.depth + 1, runs_of(base.items, items))
+            delta = Delta(wire.COPY, ref, base.depth + 1, tuple(runs_of(base.items, items)))
             size = node_size(delta)
             if size < best_bytes:
                 best, best_bytes = delta, size

@@ -20,6 +20,7 @@ Revive = Callable[[str, Any], Any]
 _CONTAINERS_BYTES = 32 * limits.MIB
 _SUSPICIOUS_REFS = 200_000
 _EXPANDED_BYTES = 64 * limits.VALUE_BYTES  # Generous, since `Extend` can grow a channel past any one value.
+_LIST_OF_ONE = 0x91
 _LAST_WRAPPER = int(Ext.MERGE)
 _TAGGED = int(Ext.TAGGED)
 _MALFORMED = (msgspec.MsgspecError, ValueError, TypeError, IndexError, ArithmeticError, RecursionError)
@@ -163,8 +164,9 @@ class Reader:
 
     def _resolve(self, ref: Ref) -> Container:
         chain: list[Delta] = []
-        while (base := self.cached(ref)) is None:
-            node = self.node(ref)
+        cached, node_at = self.cached, self.node
+        while (base := cached(ref)) is None:
+            node = node_at(ref)
             if isinstance(node, bytes):
                 mapping = wire.is_map(node)
                 base = Container(mapping, wire.entries(wire.split_map(node)) if mapping else wire.split_list(node), 0)
@@ -180,6 +182,13 @@ class Reader:
         items = list(base.items)
         keyed: dict[Piece, Piece] | None = None  # A run of merges works on this, not on `items`.
         for delta in reversed(chain):
+            if delta.kind == wire.EXTEND and not base.mapping:
+                operand = _operand(delta)
+                if operand[0] == _LIST_OF_ONE:  # By far the most common step, and it needs no parsing.
+                    items.append(operand[1:])
+                else:
+                    items += wire.split_list(self.body(operand))
+                continue
             if delta.kind != wire.COPY and base.mapping != (delta.kind == wire.MERGE):
                 raise ValueError("an operation does not fit its base")
             if delta.kind == wire.MERGE:
@@ -189,10 +198,7 @@ class Reader:
                 continue
             if keyed is not None:
                 items, keyed = wire.entries(keyed), None
-            if delta.kind == wire.EXTEND:
-                items += wire.split_list(self.body(_operand(delta)))
-            else:
-                items = _copy_runs(items, delta.parts)
+            items = _copy_runs(items, delta.parts)
         return Container(base.mapping, items if keyed is None else wire.entries(keyed), chain[0].depth)
 
     def refs(self, body: bytes) -> list[Ref]:
@@ -246,9 +252,9 @@ def _operand(delta: Delta) -> Piece:
     return operand
 
 
-def _copy_runs(base: list[bytes], parts: list[Any]) -> list[bytes]:
+def _copy_runs(base: list[bytes], parts: tuple[Any, ...]) -> list[bytes]:
     """May change `base` in place."""
-    if parts[:2] == [0, len(base)] and int not in map(type, added := parts[2:]):
+    if parts[:2] == (0, len(base)) and int not in map(type, added := parts[2:]):
         base += added
         return base
     items: list[bytes] = []

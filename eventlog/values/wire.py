@@ -58,7 +58,7 @@ class Delta(msgspec.Struct, array_like=True, gc=False, frozen=True, forbid_unkno
     kind: int
     base: Ref
     depth: int
-    parts: list[int | bytes]
+    parts: tuple[int | bytes, ...]  # Unlike lists, a million of these cost the garbage collector nothing.
 
 
 Node = bytes | Delta
