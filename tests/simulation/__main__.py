@@ -1,6 +1,7 @@
 """`python -m tests.simulation --seeds 10000`, or `--first N --seeds 1` to replay a failure."""
 
 import argparse
+import gc
 import sys
 import traceback
 from collections import Counter
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("--jobs", type=int, help="processes; by default one a core")
     args = parser.parse_args()
     seeds, total, failures = range(args.first, args.first + args.seeds), Counter(), 0
+    gc.freeze()  # The libraries that are loaded by now would be walked again and again.
     with ProcessPoolExecutor(args.jobs) as pool:
         for counts, failure in pool.map(attempt, seeds, [args.scenario] * len(seeds), chunksize=10):
             total += counts

@@ -1,6 +1,7 @@
 """Workers, an operator and a collector on loans that must each be paid once."""
 
 from collections import Counter
+from contextlib import suppress
 
 from eventlog import ConflictError, workflow
 from eventlog.errors import InvalidInputError
@@ -89,8 +90,10 @@ def operate(world, log, bank, underwrite, loan_id, loan):
         handle.signal("go", idempotency_key="go")
     elif world.running and world.rng.random() < 0.1:
         handle.pause(actor="desk")
-    if loan["child"] and info.children and (child := log.run(info.children[0])).status == "needs_attention":
-        child.retry(actor="desk")
+    for child in map(log.run, info.children):
+        with suppress(InvalidInputError):  # A parent records a child before it starts it.
+            if child.status == "needs_attention":
+                child.retry(actor="desk")
     return False
 
 
@@ -116,7 +119,7 @@ def scenario(world):
 
     def operator(world, log):
         while world.running:
-            with world.tolerating(ConflictError, InvalidInputError):
+            with world.tolerating(ConflictError):
                 loan_id = rng.choice(list(loans))
                 operate(world, log, bank, definitions[0], loan_id, loans[loan_id])
             scheduler.sleep(rng.uniform(0, 30))
