@@ -105,7 +105,7 @@ def _commits(tenant: Tenant, table: Table, key: str, policy: Retention, result: 
         with journal.reading() as view:
             head = view.head
             stripper = Stripper(policy.transient if policy.transient and not custody.hold_of(view) else ())
-        mark, _, first, maker = table.unexported(journal.history, head)
+        mark, first, maker = table.unexported(journal.history, head)
         if head.base and mark.generation < head.generation:
             # Even if it has no rows: the commit is what stops a slower job from adding some.
             result.deleted[key] = head.generation - 1

@@ -25,7 +25,8 @@ from eventlog.log.names import TAIL, THREADS, from_key
 from eventlog.log.tenant import Tenant
 from eventlog.query.files import DataFile, Span
 from eventlog.query.schema import DAY_US, SCHEMA, TIME, Row, to_arrow
-from eventlog.query.table import Mark, Table, each
+from eventlog.query.table import Table, each
+from eventlog.store import Entry
 
 T = TypeVar("T")
 
@@ -51,8 +52,7 @@ class Fresh(NamedTuple):
     """What the log adds to the table for one thread."""
 
     number: int
-    mark: Mark
-    since_us: int  # No row of the thread is older.
+    version: Entry | None  # The table's, as its log entry.
     detail: bool
     deleted: bool  # The table's rows are of a generation that is gone.
     rows: list[Any]
@@ -138,13 +138,14 @@ class Events(ds.Dataset):  # type: ignore[misc]
         recent_us = (table.files[0].span.last_us or 0) - DAY_US if table.files else 0
         mark = table.mark(key, recent_us)
         if mark.segment >= listed and key not in self._heads:
-            return Fresh(listed, mark, recent_us, True, False, [])
+            return Fresh(listed, table.version.listed, True, False, [])
         cached = self._cache.get(key)
         if (
             cached is not None
             and cached.number >= listed
             and cached.detail >= detail
-            and cached.mark == (table.mark(key, cached.since_us))
+            # Once the table has moved on, newer segments may have left the tail, and `listed` may be a zombie.
+            and cached.version == table.version.listed
             and self._heads.setdefault(key, cached.number) == cached.number
         ):
             return cached
@@ -164,7 +165,7 @@ class Events(ds.Dataset):  # type: ignore[misc]
         # Two scans in one query see the same events, though a writer goes on.
         if (number := self._heads.setdefault(key, head.number)) != head.number:
             head = journal.history.head_at(number)
-        mark, since_us, first, maker = table.unexported(journal.history, head, detail)
+        mark, first, maker = table.unexported(journal.history, head, detail)
         if first > max(mark.segment, head.base) + 1 and table.latest() is not table:
             raise StaleError
         tables, rows = [], list[Row]()
@@ -175,7 +176,7 @@ class Events(ds.Dataset):  # type: ignore[misc]
                 tables.append(to_arrow(rows))
                 rows = []
         tables += [to_arrow(rows)] if rows else []
-        return Fresh(head.number, mark, since_us, detail, 0 < mark.segment <= head.base, tables)
+        return Fresh(head.number, table.version.listed, detail, 0 < mark.segment <= head.base, tables)
 
 
 class _Scanner(NamedTuple):

@@ -133,12 +133,11 @@ class Table:
             raise CorruptionError(f"{self.objects.place(lost)} is missing, though the audit table has its events.")
         continues = mark.generation == head.generation
         maker = RowMaker(history, head, (lambda: self.notes(key)) if continues else tuple, detail)
-        return Unexported(mark, since_us, max(mark.segment + 1, head.base + 1, layout.first), maker)
+        return Unexported(mark, max(mark.segment + 1, head.base + 1, layout.first), maker)
 
 
 class Unexported(NamedTuple):
     mark: Mark
-    since_us: int
     first: int  # The first segment to export.
     maker: RowMaker
 

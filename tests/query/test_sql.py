@@ -295,3 +295,16 @@ def test_restricted_queries_have_limits(log):
         engine.restricted(log._tenant, "select sum(hash(range)) from range(1000000000000)", timeout_s=0.2)
     with pytest.raises(EventLogError, match="only reads"):
         engine.restricted(log._tenant, "explain analyze create table t as select 1")
+
+
+def test_a_zombie_segment_does_not_bring_back_rows_that_a_query_has_seen(folder_url):
+    auditor, writer = EventLog(folder_url), EventLog(folder_url)
+    store = writer._tenant.objects.store
+    writer.thread("t").append("secret")
+    (name,) = keys(folder_url, "default/tail/")
+    late_put = store.get(name)
+    writer.thread("t").append("more")
+    assert auditor.sql("select count(*) from events").fetchone() == (2,)
+    writer.erase("t", actor="desk", reason="asked")
+    store.create(name, late_put)
+    assert auditor.sql("select count(*) from events").fetchone() == (0,)
