@@ -8,7 +8,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from eventlog.errors import ConflictError, EventLogError, LeaseHeldError, PrunedError, ThreadDeletedError
+from eventlog.errors import (
+    ConflictError,
+    EventLogError,
+    LeaseHeldError,
+    OutcomeUnknownError,
+    PrunedError,
+    ThreadDeletedError,
+)
 from eventlog.log import leases
 from eventlog.log.collect import collect
 from eventlog.log.journal import Journal
@@ -54,15 +61,24 @@ class Handle:
         if not past_lease:
             build = self._under_lease(build)
 
-        def fenced(transaction: Transaction) -> tuple[T, int | None]:
+        used = [self.generation]
+
+        def fenced(transaction: Transaction) -> T:
             if self.generation not in (None, transaction.generation):
                 raise ThreadDeletedError(
                     f"Thread {self.thread_id!r} was deleted. To start again under that id, open a new handle."
                 )
             result = build(transaction)
-            return result, transaction.generation if transaction.exists or transaction.writes else None
+            used[:] = [transaction.generation if transaction.exists or transaction.writes else None]
+            return result
 
-        result, self.generation = self.journal.commit(fenced, linger_s=linger_s, alone=alone)
+        try:
+            result = self.journal.commit(fenced, linger_s=linger_s, alone=alone)
+        except OutcomeUnknownError:
+            # It may have landed and been erased since. A retry must not write it again under a new generation.
+            self.generation = used[0]
+            raise
+        self.generation = used[0]
         return result
 
     def _under_lease(self, build: Callable[[Transaction], T]) -> Callable[[Transaction], T]:

@@ -208,6 +208,9 @@ class History:
         flat = self.flattened.get(ref)
         if flat is not None:
             return flat
+        # The floor comes before cached commits: a delta among those may have a base that the floor has dropped.
+        if self._bottom is not None and (flat := self._bottom[1].nodes.get(ref)) is not None:
+            return flat
         number = ref >> INDEX_BITS
         block = self._blocks.get(number) or self.using(partial(self._fetch_around, number))
         try:

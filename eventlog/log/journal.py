@@ -28,6 +28,7 @@ from eventlog.values.wire import INDEX_BITS, Piece, encode
 T = TypeVar("T")
 
 _CONTENTION_LIMIT_S = 300
+_CONTENTION_LOSSES = 20  # Time alone proves nothing: this process may have been frozen.
 _GROUP_CALLS = 1000
 _STREAK_COMMITS = 256
 _PAUSE_ROUND_TRIPS = 8
@@ -159,7 +160,7 @@ class Journal:
                 if self._send(transaction):
                     break
                 losses += 1
-                if runtime.age_s(began) > _CONTENTION_LIMIT_S:
+                if losses > _CONTENTION_LOSSES and runtime.age_s(began) > _CONTENTION_LIMIT_S:
                     raise ConflictError(
                         f"Other writers kept thread {self.thread_id!r} busy for {_CONTENTION_LIMIT_S} s."
                     )

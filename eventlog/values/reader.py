@@ -9,7 +9,7 @@ import msgspec
 
 from eventlog import limits
 from eventlog.cache import Cache
-from eventlog.errors import CorruptionError, FormatError
+from eventlog.errors import CorruptionError, FormatError, PrunedError
 from eventlog.values import scalars, wire
 from eventlog.values.types import Extend, Merge, Tagged
 from eventlog.values.wire import Delta, Ext, Node, Piece, Ref
@@ -156,7 +156,10 @@ class Reader:
         found = self.cached(ref)
         if found is None:
             try:
-                found = self._resolve(ref)
+                try:
+                    found = self._resolve(ref)
+                except PrunedError:
+                    found = self._resolve(ref)  # The chain led below a new floor, which is known by now.
             except _MALFORMED as error:
                 raise self.malformed(ref, error) from error
             self.remember(ref, found)

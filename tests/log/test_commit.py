@@ -327,3 +327,14 @@ def test_a_handle_works_on_both_sides_of_a_fork(race_url):
     for child in children:
         child.join(60)
     assert sorted(thread.state()["l"]) == sorted(f"{name}{n}" for name in "abp" for n in range(20))
+
+
+def test_retrying_an_unknown_first_write_does_not_revive_a_deleted_thread(world):
+    store, thread = world.open()
+    store.creates = [lambda create: no_answer(create())]
+    with pytest.raises(OutcomeUnknownError):
+        thread.append("secret", idempotency_key="k")
+    world.open()[1].delete()
+    with pytest.raises(ConflictError, match="deleted"):
+        thread.append("secret", idempotency_key="k")
+    assert world.types() == []

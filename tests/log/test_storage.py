@@ -7,6 +7,7 @@ import pytest
 import zstandard
 
 from eventlog import CorruptionError, EventLog, EventLogError, Extend, Merge, PrunedError, limits
+from eventlog.cache import Cache
 from eventlog.log import seal, tenant
 from eventlog.store.memory import MemoryStore
 from tests.support.counting import CountingStore
@@ -219,3 +220,19 @@ def test_idle_threads_leave_memory(monkeypatch):
         thread.checkpoint({"v": text(n, 50_000)})
     assert sum(journal.size_bytes for journal, _ in log._tenant._recent.values()) < 2_500_000
     assert threads[0].checkpoint({"v": 1}).seq == 2
+
+
+def test_a_reader_with_part_of_a_pruned_chain_in_memory_reads_on():
+    store = MemoryStore()
+    writer, reader = EventLog(store).thread("t"), EventLog(store).thread("t")
+    for n in range(30):
+        writer.append("a", update=grow(n))
+    assert reader.last_seq() == 30
+    history = reader._handle.journal.history
+    newest = history.cached(30)
+    history._blocks = Cache(limits.MIB)  # As if the older commits had been evicted.
+    history.remember(newest)
+    writer._handle.commit(lambda transaction: transaction.prune())
+    past = reader._past()
+    cover(store, "t")
+    assert past.values.thaw(past.root_at(30)) == {"l": [text(n) for n in range(30)]}
