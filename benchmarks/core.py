@@ -120,8 +120,11 @@ def growth(scratch):
 
 
 def start_up(scratch):
+    # Both sides get cached bytecode, as they have once installed.
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
+
     def run(program):
-        return lambda: seconds(lambda: subprocess.run([sys.executable, "-c", program], check=True))
+        return lambda: seconds(lambda: subprocess.run([sys.executable, "-c", program], check=True, env=environment))
 
     append = f"from eventlog import EventLog; EventLog({str(scratch)!r}).thread('t').append('a', update={{'n': 1}})"
     ours, peer = compare(run(append), run("import boto3"), 11)

@@ -11,6 +11,7 @@ import importlib.util
 import os
 import sys
 from contextlib import ExitStack
+from statistics import median
 
 from tests.support.environment import go_offline
 from tests.support.meter import run_meter
@@ -27,6 +28,7 @@ CASES = {
     "deep": ("deep", 200, ("sqlite",), 4.5, 1.3, None),  # Deep Agents use a DeltaChannel of their own.
 }
 RESUME_TARGET = 1.5
+SHORT_CASE_ROUNDS = 3  # Their times vary by half from run to run, so the median counts.
 S3_TURNS, S3_LATENCY_MS, CHECKPOINTS_A_TURN = 30, 25, 5
 LABELS = {
     "sqlite": "SQLite saver",
@@ -39,6 +41,7 @@ LABELS = {
 def measure(*args, **options):
     from benchmarks import langgraph_workloads
 
+    os.sync()  # So that no run pays for flushing what the last one wrote and deleted.
     gc.collect()
     gc.freeze()  # Earlier runs' leftovers would slow the collector for later ones.
     row = langgraph_workloads.measure(*args, **options)
@@ -64,10 +67,17 @@ def compare(case, postgres):
     workload, turns, peers, as_written, compacted, run_time = CASES[case]
     print(f"\n{workload}, {turns} turns")
     every = 5 if case == "coding" else 0
+    savers = [saver for saver in ("eventlog", *peers) if postgres or "postgres" not in saver]
+    rounds = [
+        [
+            measure(saver, workload, turns, new_database(postgres) if "postgres" in saver else None, every=every)
+            for saver in savers
+        ]
+        for _ in range(SHORT_CASE_ROUNDS if turns == 100 else 1)
+    ]
     ours, *others = rows = [
-        show(measure(saver, workload, turns, new_database(postgres) if "postgres" in saver else None, every=every))
-        for saver in ("eventlog", *peers)
-        if postgres or "postgres" not in saver
+        show(runs[0] | {field: median(run[field] for run in runs) for field in ("run_s", "resume_ms")})
+        for runs in zip(*rounds, strict=True)
     ]
     print(f"  floor {ours['floor']:,} B; compacted, log {ours['compacted']:,} B and audit table {ours['audit']:,} B")
     judge("as written / floor", ours["stored"] / ours["floor"], as_written)
